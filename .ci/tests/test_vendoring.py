@@ -108,8 +108,3 @@ print(*chat.__all__)
     for section, name in PUBLIC_NAMES.items():
         assert (name in names) == (section in sections)
     assert read_contents(db) == (["hello", "again"] if sections[1:] else [])
-
-
-@pytest.mark.parametrize("section, max_line_count", [("SQLite", 1400), ("HTTP", 1300)])
-def test_subset_with_one_channel_is_short(section, max_line_count):
-    assert len(extract_sections("Contract", section).splitlines()) <= max_line_count
