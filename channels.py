@@ -475,10 +475,9 @@ class _Follower:
             return old_count if match_count > _MAX_REPOSTED_ROWS else 0
         if self._agent_name is None:
             return old_count
-        # `wait` skips to the last row that equals a previous one, or differs only in its content.
-        ends = [end for end, row in enumerate(rows, 1) if row in previous_set]
+        # `wait` also skips each row that differs from a previous one only in its content.
         edit_count = _count_retained(_remove_content(previous_rows), _remove_content(rows))
-        return max(old_count, edit_count, *ends)
+        return max(old_count, edit_count)
 
 
 def _extend_rows(channel: Channel, previous_rows: _Rows) -> _Rows | None:
@@ -532,7 +531,7 @@ def _count_retained(old_keys: Iterable[object], new_keys: Iterable[object]) -> i
 
 
 def _remove_content(rows: _Rows) -> list[object]:
-    return [(row_id or i, name, created_at) for i, (row_id, name, _, created_at) in enumerate(rows)]
+    return [(row_id, agent_name, created_at) for row_id, agent_name, _, created_at in rows]
 
 
 @lru_cache(maxsize=1)
@@ -589,8 +588,10 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 else:
     Connection = Any  # Tool frameworks evaluate public annotations, so the name must exist.
-    with suppress(ImportError):  # Windows neither has nor needs it.
+    try:  # Under `suppress`, Python 3.15 could make the import lazy, and so raise later.
         import fcntl
+    except ImportError:
+        pass  # Windows neither has nor needs it.
 
 
 class SqliteChannel(Channel):
@@ -622,8 +623,10 @@ class SqliteChannel(Channel):
     def post(self, agent_name: str, content: str) -> None:
         """Append a message from `agent_name` with `content`, and return once it is on disk.
 
-        If the database was moved or deleted before the call, a new one is created. If that happens
-        during the commit, this raises OSError, because the message may be lost.
+        If the database was moved or deleted before the call, a new one is created, once the posts
+        in the WAL have been saved. Where the system cannot report the database's new path, as with
+        Apple's SQLite, they cannot be saved, and this raises OSError. It also raises OSError if
+        the files are moved or deleted during the commit, because the message may be lost.
         """
         parameters = self.name, *_validate_message(agent_name, content)
         self._channel_handle.database.insert_rows([parameters])
@@ -641,8 +644,10 @@ class SqliteChannel(Channel):
         if _capture.get():
             return _read_stored_messages(self)
         # Reading two columns is much faster than reading four.
-        pairs = self._channel_call(_Connection.select_rows, _SELECT_PAIRS, self.name)
-        return [{"agent_name": agent_name, "content": content} for content, agent_name in pairs]
+        rows = self._channel_call(_Connection.select_conversation, self.name)
+        if rows and len(rows[0]) > 2:
+            return _convert_to_messages(rows)
+        return [{"agent_name": agent_name, "content": content} for content, agent_name in rows]
 
     def clear(self) -> None:
         """Delete the messages of this conversation only, and return once that is on disk."""
@@ -706,7 +711,6 @@ CREATE TABLE IF NOT EXISTS messages (
     created_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
 );
 CREATE INDEX IF NOT EXISTS messages_channel ON messages (channel, id)"""
-_HAS_TABLE = "SELECT 1 FROM sqlite_master WHERE name = 'messages' COLLATE NOCASE LIMIT 1"
 _INSERT = "INSERT INTO messages (channel, agent_name, content) VALUES (?, ?, ?)"
 _DELETE = "DELETE FROM messages WHERE channel = ?"
 # The casts decode text that another tool stored as a BLOB.
@@ -742,7 +746,7 @@ _NO_CHECKPOINT_ON_CLOSE = 1006  # This is `sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CL
 _SHM_LOCK_RANGE = 1, 128
 _DATABASE_LOCK_RANGE = 510, 0x40000002
 _get_inode = attrgetter("st_ino", "st_dev")
-_get_links = attrgetter("st_ino", "st_dev", "st_nlink")
+_get_status = attrgetter("st_ino", "st_dev", "st_nlink", "st_mtime_ns")
 _get_version = attrgetter("st_mtime", "st_ctime", "st_ino")
 _CURSOR_METHODS = "execute executemany executescript fetchone fetchmany fetchall __next__"
 _CONNECTION_METHODS = "executemany executescript commit rollback backup close __exit__"
@@ -772,6 +776,8 @@ class _FileMonitor:
     """The identity of the three files that a connection opened, and its locks on them."""
 
     _checked_state: object = None
+    _checked_mtime: object = None  # The database had this mtime at the last successful check.
+    _unsaved_wal: object = None  # This is the version of a WAL that could not be saved.
 
     def __init__(self, path: str, is_read_only: bool = False) -> None:
         self._path = path
@@ -793,7 +799,7 @@ class _FileMonitor:
         """Borrow a descriptor on `file_id`. Closing a new one would release the process's locks."""
         for fd in range(_MAX_FD if file_id else 0):
             if _get_file_id(fd) == file_id and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY:
-                return self._locks.append((fd, _get_file_id(fd, _get_links), lock_range))
+                return self._locks.append((fd, file_id, lock_range))
         # SQLite reused a deleted shm file, which another connection in this process has open.
         raise OSError(f"the WAL of {self._path} was deleted: close the other connections to it")
 
@@ -801,9 +807,13 @@ class _FileMonitor:
         """Acquire SQLite's shared locks again, and return whether the files are still the same."""
         # POSIX releases the locks whenever this process closes the file for any purpose, as
         # `shutil.copy` does. The next process to close would then delete the WAL.
-        for fd, links, lock_range in self._locks:
+        mtime = None  # The database's lock is the last one.
+        for fd, file_id, lock_range in self._locks:
             # The file may have been deleted, or its borrowed descriptor closed and reused.
-            if _get_file_id(fd, _get_links) != links or not _acquire_file_lock(fd, lock_range):
+            inode, device, link_count, mtime = _get_file_id(fd, _get_status) or (None,) * 4
+            if (inode, device) != file_id or link_count == 0:
+                return False
+            if not _acquire_file_lock(fd, lock_range):
                 return False
         # A `stat` of the WAL slows the next commit, so compare the files only if their directory
         # has changed. A recent version can hide a change, so compare again once it has settled.
@@ -813,18 +823,50 @@ class _FileMonitor:
         if (state != self._checked_state or not self._locks) and self.is_stale():
             return False
         self._checked_state = state
+        self._checked_mtime = mtime
         return True
 
-    def has_other_writer(self) -> bool:
-        """Return whether another process has changed or is using this database with a new WAL."""
-        fd = self._locks[-1][0] if self._locks else -1
-        for path in self._path, os.path.realpath(f"/proc/self/fd/{fd}"):  # It may have been moved.
-            is_same_database = _get_file_id(path) == self.database_id
-            has_other_shm = _get_file_id(path + "-shm") != self.shm_id
-            if is_same_database and has_other_shm and _get_file_id(path + "-wal"):
-                is_unused = fd >= 0 and _acquire_file_lock(fd, _DATABASE_LOCK_RANGE, False)
-                return not is_unused or os.path.getsize(path + "-wal") > 0
+    def can_checkpoint(self) -> bool:
+        """Return whether copying this stale WAL into its database would overwrite no posts."""
+        fd = self._get_database_fd()
+        if fd is not None and os.fstat(fd).st_nlink == 0:
+            return True
+        for path in self._path, fd is not None and _get_descriptor_path(fd):
+            if path and _get_file_id(path) == self.database_id:
+                return not self._has_other_writer(path, fd)
+        if self.wal_id and _get_file_id(self._path + "-wal") == self.wal_id:
+            self._unsaved_wal = _get_file_id(self._path + "-wal", _get_version)
         return False
+
+    def _get_database_fd(self) -> int | None:
+        fds = (fd for fd, _, _ in self._locks if _get_file_id(fd) == self.database_id)
+        return next(fds, None)
+
+    def _has_other_writer(self, path: str, fd: int | None) -> bool:
+        """Return whether another process has changed or is using this database with a new WAL."""
+        if _get_file_id(path + "-shm") == self.shm_id or not _get_file_id(path + "-wal"):
+            return False
+        if fd is None or not _acquire_file_lock(fd, _DATABASE_LOCK_RANGE, False):
+            return True
+        # A checkpoint can leave the other WAL empty, but it modifies the database.
+        return os.path.getsize(path + "-wal") > 0 or os.fstat(fd).st_mtime_ns != self._checked_mtime
+
+    def record_checkpoint(self) -> None:
+        """Prevent this connection's partial checkpoint from being taken for another's write."""
+        if (fd := self._get_database_fd()) is not None:
+            self._checked_mtime = os.fstat(fd).st_mtime_ns
+
+    def check_no_unsaved_wal(self) -> None:
+        """Raise OSError if a new connection would delete posts that could not be saved."""
+        wal_path = self._path + "-wal"
+        is_wal_left = (
+            self._unsaved_wal and _get_file_id(wal_path, _get_version) == self._unsaved_wal
+        )
+        if is_wal_left and _get_file_id(self._path) != self.database_id:
+            raise OSError(
+                f"{wal_path} may hold posts of a database that was moved or deleted. Move the "
+                "database back only if nothing has written to it since. Otherwise delete the WAL"
+            )
 
     def check_not_replaced(self) -> None:
         """Raise OSError if another database has the path, because it would adopt this WAL."""
@@ -839,6 +881,7 @@ class _Connection:
     is_open = _is_reusable = True
     _insert_count = 0
     _version: tuple[object, int] = (None, 0)
+    _checked_schema: object = None
 
     def __init__(self, path: str, mode: str) -> None:
         self._path = path
@@ -875,15 +918,13 @@ class _Connection:
 
         uri = f"file:{quote(os.fsencode(self._path))}?mode={self.mode}"
         # Without the GIL, another thread's cached statement keeps the files open after `close`.
-        options["cached_statements"] = 0 if "t" in getattr(sys, "abiflags", "") else 128
+        options["cached_statements"] = 0 if "free-threading" in sys.version else 128
         return connect(uri, check_same_thread=False, uri=True, **options)
 
     def _initialize_database(self) -> None:
         # A scan is faster if it reuses a few page buffers, and a large post if it keeps many.
         self.raw.executescript(_SETTINGS + "PRAGMA cache_size = 64; PRAGMA cache_spill = 500")
-        columns = [column[1] for column in self.run_query("PRAGMA table_info(messages)")]
-        if columns[:5] not in ([], ["id", "channel", "agent_name", "content", "created_at"]):
-            raise self.raw.DatabaseError(f"{self._path} has another program's messages table")
+        self.check_table()
         if self.mode == _CREATE:
             self.raw.executescript(_SCHEMA)
         self._validate_cache()  # This is also a read, after which a database's WAL exists.
@@ -892,6 +933,29 @@ class _Connection:
             if _uses_posix_locks():
                 monitor.add_lock(monitor.shm_id, _SHM_LOCK_RANGE)
                 monitor.add_lock(monitor.database_id, _DATABASE_LOCK_RANGE)
+
+    def check_table(self) -> bool:
+        """Return whether the table exists, or raise DatabaseError if it is unsuitable."""
+        schema_version = self.run_query("PRAGMA schema_version")
+        if schema_version == self._checked_schema:
+            return True
+        columns = self.run_query("PRAGMA table_info(messages)")
+        if not columns:
+            return False
+        names = [name for _, name, *_ in columns[:5]]
+        if names != ["id", "channel", "agent_name", "content", "created_at"]:
+            raise self.raw.DatabaseError(f"{self._path} has another program's messages table")
+        if self.mode in (_CREATE, _MEMORY):
+            # SQLite assigns ids only to a primary key that needs no index. Otherwise the id of a
+            # post is NULL, and no read returns it.
+            *_, is_primary_key = columns[0]
+            indexes = self.run_query("PRAGMA index_list(messages)")
+            if not is_primary_key or any(origin == "pk" for _, _, _, origin, _ in indexes):
+                raise self.raw.DatabaseError(
+                    f"cannot write to {self._path}: messages.id must be INTEGER PRIMARY KEY"
+                )
+        self._checked_schema = schema_version
+        return True
 
     def open_conn(self) -> Any:
         conn_class = _make_conn_class(self.monitor if self.is_read_only else None)
@@ -920,6 +984,8 @@ class _Connection:
 
     def commit_rows(self, sql: str, rows: list[Any]) -> bool:
         """Execute `sql` for all `rows` atomically, and return whether the files are still valid."""
+        if sql == _INSERT:
+            self.check_table()
         if len(rows) == 1:
             cursor = self.raw.execute(sql, rows[0])
         else:
@@ -931,8 +997,16 @@ class _Connection:
             self._insert_count += cursor.rowcount
         return self.is_usable()
 
+    def select_conversation(self, name: str) -> list[Any]:
+        """Return the rows of `name` if they are cached with ids, and otherwise its pairs."""
+        if (name, None, _NO_LIMIT) in self._cache and self._validate_cache():
+            return self.select_rows(_SELECT_ROWS, name, None, _NO_LIMIT)
+        return self.select_rows(_SELECT_PAIRS, name)
+
     def select_rows(self, sql: str, *parameters: Any) -> list[Any]:
         """Return the result of `sql` oldest first, reading only the rows that the cache lacks."""
+        if parameters[1:] == (None, _NO_LIMIT):  # These rows replace the pairs, to keep one copy.
+            self._cache.pop(parameters[:1], None)
         rows, insert_count = self._cache.get(parameters, ([], None))
         new_count = _NO_LIMIT if insert_count is None else self._insert_count - insert_count
         new_rows = self.run_query(sql, new_count, *parameters) if new_count else []
@@ -958,7 +1032,7 @@ class _Connection:
         return False
 
     def list_names(self) -> list[str]:
-        rows = self.run_query(_SELECT_NAMES) if self.run_query(_HAS_TABLE) else []
+        rows = self.run_query(_SELECT_NAMES) if self.check_table() else []
         return [name for (name,) in rows]
 
     def close(self) -> None:
@@ -977,8 +1051,9 @@ class _Connection:
 
     def _save_stale_wal(self, connection: Connection) -> None:
         """Copy the WAL's posts to their database, unless another writer has been detected."""
+        connection.row_factory = None  # The user may have set one on `conn`.
         deadline = _compute_deadline(_BUSY_TIMEOUT)
-        while not self.monitor.has_other_writer():
+        while self.monitor.can_checkpoint():
             shm_id, wal_id, database_id = self.monitor.get_file_ids()
             # A later database at this path must not adopt the posts, but may already use the WAL.
             mode = "TRUNCATE" if shm_id == self.monitor.shm_id else "FULL"
@@ -986,6 +1061,7 @@ class _Connection:
             if is_replaced and self.run_query(_DATA_VERSION) != self._version[0]:
                 return  # Another writer may have used this shm file with the replacement file.
             [(is_busy, total, copied)] = connection.execute(f"PRAGMA wal_checkpoint({mode})")
+            self.monitor.record_checkpoint()
             if not is_busy or 0 <= total == copied:
                 return
             if time.monotonic() > deadline:  # Stay open, so that a later call can finish the copy.
@@ -1036,13 +1112,16 @@ class _Database:
                         error.args = (f"{error}: {self._path}{cause}",)
                     raise
             time.sleep(_BUSY_INTERVAL)  # The lock is free meanwhile, so reads continue.
-        from sqlite3 import OperationalError
+        from sqlite3 import SQLITE_BUSY, OperationalError
 
-        raise OperationalError(
+        busy_error = OperationalError(
             f"database is locked: another writer held {self._path} for {_BUSY_TIMEOUT} s. "
             "If that is an open transaction on `conn`, commit it. "
             "A read-only user also gets this error if there is a -wal file but no -shm file"
         )
+        busy_error.sqlite_errorcode = SQLITE_BUSY
+        busy_error.sqlite_errorname = "SQLITE_BUSY"
+        raise busy_error
 
     def _call_once(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
         if self._is_in_call:
@@ -1058,6 +1137,8 @@ class _Database:
             if connection and connection.is_open and not connection.is_read_only:
                 connection.monitor.check_not_replaced()
             self._close_connection()
+            if connection:
+                connection.monitor.check_no_unsaved_wal()
             self._connection = connection = _Connection(self._path, self._mode)
             if not connection.is_usable():
                 raise _Retry
@@ -1123,15 +1204,16 @@ class _Database:
 
     def acquire_reference(self, connection: _Connection, holder: int) -> None:
         """Keep the connection open for `holder`, and recreate the table if it was dropped."""
-        if self._mode != _EXISTING and not connection.run_query(_HAS_TABLE):
+        if self._mode != _EXISTING and not connection.check_table():
             connection.raw.executescript(_SCHEMA)
         self._holders.add(holder)
 
-    def release_reference(self, holder: int | None = None) -> None:
+    def release_reference(self, holder: int | None = None, timeout: float = -1) -> None:
         """Release the reference of `holder`, and close the connection if none remains."""
         self._holders.discard(holder)
         if not (self._holders or self._is_in_call):  # Closing it during a call could crash Python.
-            _call_with_lock(self._lock, self._close_connection)
+            with suppress(_Retry):  # A call or a fork has the lock, and closes the connection.
+                _call_with_lock(self._lock, self._close_connection, timeout=timeout)
 
     def _close_connection(self) -> None:
         if connection := self._connection:
@@ -1175,7 +1257,9 @@ class _Handle:
         self._database: _Database | None = database
         # An unclosed channel is released when it is collected, or at exit. It remains usable even
         # then, because the `__del__` of the object that owns it may still post.
-        self._finalizer = weakref.finalize(self, database.release_reference, id(self))
+        # The collector can run in a thread that holds another file's lock, so it must not block.
+        release = partial(database.release_reference, id(self), timeout=_THREAD_TIMEOUT)
+        self._finalizer = weakref.finalize(self, release)
         database.call_function(database.acquire_reference, id(self))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -1263,6 +1347,9 @@ def _copy_database(connection: _Connection, target: str, permissions: int) -> No
             os.fsync(file)
         _link_exclusively(temporary_path, target)
         _sync_directory(os.path.dirname(target))
+    except connection.raw.Error as error:  # A full disk, for example, is the target's.
+        error.args = (f"{error} while writing the backup {target} from",)
+        raise
     finally:
         for path in temporary_path, temporary_path + "-journal":
             with suppress(FileNotFoundError):
@@ -1291,7 +1378,7 @@ def _sync_directory(path: str) -> None:
             os.close(fd)
 
 
-def _get_file_id(file: _Path | int, get_fields: Callable[[Any], object] = _get_inode) -> object:
+def _get_file_id(file: _Path | int, get_fields: Callable[[Any], object] = _get_inode) -> Any:
     """Return the fields that identify a path or descriptor, or None if the file is missing."""
     try:
         return get_fields(os.stat(file))
@@ -1314,6 +1401,15 @@ def _resolve_path(path: str) -> str:
         raise
     except OSError:  # SQLite reports an inaccessible path.
         return os.path.abspath(path)
+
+
+def _get_descriptor_path(fd: int) -> str | None:
+    """Return the current path of an open file, if the system reports it."""
+    with _suppress_os_error():
+        if hasattr(fcntl, "F_GETPATH"):  # macOS has this in place of /proc.
+            return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+        return os.readlink(f"/proc/self/fd/{fd}")
+    return None
 
 
 def _has_access(path: str, mode: int) -> bool:
@@ -1374,13 +1470,23 @@ _inherited_conns: list[Connection] = []  # A child must never close these.
 
 
 def _prepare_fork() -> None:
-    def hold_lock(lock: Any) -> None:
-        lock.acquire()  # `enter_context` can import a module, which must not happen here.
-        _locks_held_for_fork.callback(lock.release)
+    """Acquire every lock, or release them all and try again for longer."""
 
-    hold_lock(_databases_lock)
-    for database in list(_databases.values()):
-        database.prepare_fork(hold_lock)
+    def hold_lock(lock: Any) -> None:
+        # A `__del__` in the thread that has this lock may be waiting for one of the earlier ones.
+        if not lock.acquire(timeout=timeout):
+            raise _Retry
+        held_locks.callback(lock.release)  # `enter_context` could import a module.
+
+    timeout = _THREAD_TIMEOUT
+    while True:
+        with suppress(_Retry), ExitStack() as held_locks:
+            hold_lock(_databases_lock)
+            for database in list(_databases.values()):
+                database.prepare_fork(hold_lock)
+            _locks_held_for_fork.callback(held_locks.pop_all().close)
+            return
+        timeout *= 2
 
 
 def _finish_fork(is_child: bool = False) -> None:
@@ -1573,7 +1679,7 @@ _LOOPBACK_PATTERN = r"(.+\.)?localhost\.?|(::ffff:)?127(\.\d+)+|[0.]+|[0:]+:0*1?
 _PROXY_PATTERN = (
     r"(?i)(http://)?(?P<authority>([^/]*@)?([^/:]+|\[.+\]))(:(?P<port>\d*))?(/(?!/).*)?"
 )
-_PAGE_LINK_PATTERN = r'(?i);\s*rel\s*=\s*"?[\w ]*\b(next|prev|previous)\b'
+_PAGE_LINK_PATTERN = r'(?i);\s*rel\s*=\s*+"?([^";,]*\s)?(next|prev|previous)\b'
 
 # A child would deadlock if it were forked during an import or while the cookie jar is locked.
 _fork_lock = threading.RLock()
@@ -2040,6 +2146,10 @@ def _make_http_error(
     """Return an `error_class` that is also the matching error of each httpx that is imported."""
     bases = [error_class]
     for module_name in "httpx", "httpx2":
+        # After `lazy import httpx`, only the `except` clause would load it, which is too late.
+        if module_name in getattr(sys, "lazy_modules", ()):
+            with suppress(ImportError):
+                _call_with_lock(_fork_lock, __import__, module_name)
         base: Any = getattr(sys.modules.get(module_name), httpx_name or error_class.__name__, None)
         # Test suites put mocks in `sys.modules`, and one module may be an alias of the other.
         is_error_class = isinstance(base, type) and issubclass(base, Exception)
@@ -2139,7 +2249,9 @@ def make_server(
     Raises ValueError if `token` is empty. Raises OSError if the port is in use, or if `certfile`
     cannot be loaded.
     """
-    import hmac  # noqa: F401 (during a request, there may be no free descriptor to import it with)
+    # During a request, there may be no free descriptor to import the first two with.
+    import hashlib  # noqa: F401
+    import hmac  # noqa: F401
     import http.server
 
     if not re.fullmatch(r"\s*[!-~][ -~]*\s*", token or ""):
@@ -2587,9 +2699,13 @@ def _create_parser() -> ArgumentParser:
     add("--follow", action="store_true", help="keep printing messages as they arrive")
     add("--all", action="store_true", help="every conversation in a file, in the order posted")
     add("--json", action="store_true", help="print JSON Lines")
-    add = add_command("import", _run_import_command, "add missing messages from JSON or JSON Lines")
+    add = add_command("import", _run_import_command, "add messages from JSON or JSON Lines")
     add("transcript", nargs="?", default="-", help="default, or -: standard input")
-    add("--append", action="store_true", help="add every message, even a duplicate")
+    add(
+        "--append",
+        action="store_true",
+        help="add duplicates too; by default, a file skips those that have a timestamp",
+    )
     add_command("clear", _run_clear_command, "delete a conversation's messages")
     add = add_command("list", _run_list_command, "print the conversation names", has_name=False)
     add("target", help="a database file, or a URL that ends in /channels")
@@ -2864,6 +2980,8 @@ class _Transcript:
         timestamp_key = _choose_key(item, "created_at", "timestamp")
         if tool_calls := item.get("tool_calls"):
             item["content"] = {"content": item.get("content"), "tool_calls": tool_calls}
+        if "content" in item and item["content"] is None:
+            raise ValueError("content is null")
         if item.get(agent_key) is None or item.get("content") is None:
             raise ValueError(
                 "content and one of agent_name, name or role must be present and not null, but the "
@@ -2884,6 +3002,8 @@ def _run_import_command(args: Namespace) -> None:
     """Validate the complete transcript, and only then open the target and add to it."""
     transcript = _Transcript(args.name)
     transcript.parse_text(_read_transcript(args.transcript))
+    if _is_url(args.target):
+        args.name = None  # It has merged the transcript's conversations, and the URL names one.
     with _open_channel(args, SqliteChannel) as channel:
         if isinstance(channel, SqliteChannel):
             _import_to_file(channel, transcript.records, args.append)
@@ -2902,6 +3022,9 @@ def _run_import_command(args: Namespace) -> None:
 def _read_transcript(path: str) -> str:
     with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
         data = file.read()
+    if data.startswith(b"SQLite format 3\0"):
+        source = "standard input" if path == "-" else path
+        raise ValueError(f"{source} is a SQLite database: export it with `read FILE --all --json`")
     # An undecodable byte is kept here, so that the error that rejects it can give its line.
     return data.decode(json.detect_encoding(data), "surrogateescape")
 
@@ -2923,6 +3046,8 @@ def _import_to_file(channel: SqliteChannel, records: list[_Record], keeps_duplic
         report += f" and {len(names) - 10} more"
     if duplicate_count := len(records) - len(added):
         report += f"; duplicates skipped: {duplicate_count} (--append would add them)"
+    if untimed_count := sum(not record[_CREATED_AT] for record in records):
+        report += f"; without a timestamp: {untimed_count} (another import would add them again)"
     _print_diagnostic(report)
 
 
@@ -2949,7 +3074,9 @@ def _import_to_url(channel: HttpChannel, transcript: _Transcript) -> None:
     """Post every record. HTTP cannot send a timestamp, so duplicates cannot be detected."""
     records = transcript.records
     if len({record[0] for record in records}) > 1:
-        raise ValueError("a URL is one conversation, but the transcript has several")
+        raise ValueError(
+            "a URL is one conversation, but the transcript has several: give --name to merge them"
+        )
     channel.post_many(_convert_to_messages(records))  # type: ignore[arg-type]
     _print_diagnostic(f"messages added: {len(records)}, to {channel.client.redacted_url}")
     transcript.unparsed_timestamp = ""

@@ -1167,7 +1167,7 @@ def test_import_accepts_encodings_and_layouts(cli, encoding, form):
         (MESSAGE + b'\n{"agent_name": "A", "content": "\xff"}', "line 2: content"),
         (
             MESSAGE + b'\n{"role": "assistant", "content": null}',
-            "line 2: content",
+            "line 2: content is null",
         ),
         (
             json.dumps({"messages": [make_message("A", "x")]}, indent=2).encode(),
@@ -1178,7 +1178,7 @@ def test_import_accepts_encodings_and_layouts(cli, encoding, form):
             "['name', 'log']",
         ),
         (b'{"role": "user", "parts": [{}]}', "['role', 'parts']"),
-        (b"SQLite format 3\0\x10\xff", "line 1: not JSON"),
+        (b"SQLite format 3\0\x10\xff", "standard input is a SQLite database"),
         (
             b'{"from": "A", "value": "x"}',
             "name or role",
@@ -1350,12 +1350,32 @@ def test_import_to_url_requires_one_conversation(cli, spec_server):
     rows = [
         {"channel": name, **make_message("A", name), "created_at": "2020-01-01"} for name in "ab"
     ]
-    assert "several" in cli("import", spec_server.url, stdin=json.dumps(rows).encode(), status=1)
+    error = cli("import", spec_server.url, stdin=json.dumps(rows).encode(), status=1)
+    assert re.search("several.*--name", error)
     assert "created_at" in cli(
         "import", spec_server.url, stdin=json.dumps(rows[0]).encode(), note_count=1
     )
     assert cli("read", spec_server.url) == "A:\n    a\n\n"
     assert parse_json_lines(cli("read", spec_server.url, "--json"))[0]["created_at"] is None
+
+
+def test_import_to_url_merges_conversations_with_name(cli, spec_server):
+    rows = [{"channel": name, **make_message("A", name)} for name in "ab"]
+    cli("import", spec_server.url, "--name", "default", stdin=encode_transcript(rows))
+    assert spec_server.conversations == {"/": [make_message("A", "a"), make_message("A", "b")]}
+
+
+def test_import_reports_messages_without_timestamp(cli):
+    timed = {**make_message("A", "timed"), "created_at": "2024-01-31"}
+    assert "timestamp" not in cli("import", "a.db", stdin=encode_transcript([timed]))
+    report = cli("import", "a.db", stdin=encode_transcript([timed]) + MESSAGE * 2)
+    assert re.search("without a timestamp: 2 .*again", report)
+
+
+def test_import_names_a_database_given_as_transcript(cli):
+    cli("post", "backup.db", "A", "x")
+    assert "backup.db is a SQLite database" in cli("import", "new.db", "backup.db", status=1)
+    assert not os.path.exists("new.db")
 
 
 def test_commands_report_an_empty_conversation(cli):

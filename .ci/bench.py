@@ -133,11 +133,20 @@ def make_post_workload(count, thread_count=1, text=TEXT):
     return time_workload
 
 
-def make_turn_workload(size, count=50):
+def take_turn_and_wait(channel):
+    count = len(channel.messages())
+    channel.post("B", TEXT)
+    if hasattr(channel, "wait"):
+        channel.wait("B", after=count)
+    else:  # The other libraries can only read every message again.
+        assert channel.messages()[count]["agent_name"] == "B"
+
+
+def make_turn_workload(size, count=50, function=take_turn):
     def time_workload(channel_class, directory):
         with closing(channel_class(create_database(channel_class, directory, size))) as channel:
-            channel.messages()
-            return time_calls(count, lambda _: take_turn(channel))
+            function(channel)
+            return time_calls(count, lambda _: function(channel))
 
     return time_workload
 
@@ -266,6 +275,11 @@ TABLE = [
     ("A turn (read, then post) on 10 messages", ALL_FILES, make_turn_workload(10, count=20)),
     ("A turn on 1,000 messages", ALL_FILES, make_turn_workload(1000)),
     ("A turn on 100,000 messages", ALL_FILES, make_turn_workload(100_000, count=3)),
+    (
+        "A turn and a `wait` on 100,000 messages",
+        FILES,
+        make_turn_workload(100_000, count=3, function=take_turn_and_wait),
+    ),
     ("A turn on 1,000, after another process's post", FILES, time_turns_after_external_post),
     ("Four agents, a channel each, taking turns on 1,000", FILES, time_four_agents),
     ("Open, read 50, post and close, with the file held open", FILES, time_short_sessions),

@@ -4,11 +4,12 @@ import os
 import re
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -17,9 +18,22 @@ from support import TOKEN, run_in_threads, run_server
 
 import channels
 
+
+def can_find_moved_file():
+    """Return whether the module has a descriptor on each database, and can get its path."""
+    with closing(sqlite3.connect(":memory:")) as connection:
+        (source_id,) = connection.execute("SELECT sqlite_source_id()").fetchone()
+    has_path = sys.platform == "darwin" or os.path.exists("/proc/self/fd")
+    return has_path and not source_id.endswith("aapl")
+
+
 SOURCE = Path(channels.__file__).resolve()
 posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
 linux_only = pytest.mark.skipif(not os.path.exists("/proc/locks"), reason="reads /proc")
+needs_descriptor_path = pytest.mark.skipif(
+    not can_find_moved_file(), reason="recovery needs the new path of an open database"
+)
+needs_lazy_imports = pytest.mark.skipif(sys.version_info < (3, 15), reason="needs Python 3.15")
 root_only = pytest.mark.skipif(sys.platform != "linux" or os.getuid(), reason="needs root on Linux")
 
 
@@ -135,6 +149,16 @@ def count_lost_alarms(count, function, max_delay):
         except Exception as error:
             lost += error is not raised[0]
     return lost
+"""
+
+
+IMITATE_APPLE_SQLITE = """
+import sqlite3
+def connect(*arguments, real=sqlite3.connect, **options):
+    connection = real(*arguments, **options)
+    connection.create_function("sqlite_source_id", 0, lambda: "2023-10-10 1b37c1aapl")
+    return connection
+sqlite3.connect = connect
 """
 
 

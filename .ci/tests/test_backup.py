@@ -98,10 +98,11 @@ def test_backup_on_full_disk_leaves_no_file(db):
             resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
             try:
                 channel.backup(sys.argv[1] + ".copy")
-            except sqlite3.OperationalError:
-                print("rejected")
+            except sqlite3.OperationalError as error:
+                print(error)
     """
-    assert run_python(code, db) == "rejected" and os.listdir(Path(db).parent) == ["chat.db"]
+    assert "chat.db.copy" in run_python(code, db)
+    assert os.listdir(Path(db).parent) == ["chat.db"]
 
 
 @posix_only

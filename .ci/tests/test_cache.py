@@ -102,6 +102,8 @@ def test_cache_matches_sql_for_every_query(channel, db, seed):
             query = "SELECT agent_name, content FROM messages WHERE channel = ? ORDER BY id"
             expected = [make_message(*pair) for pair in execute_sql(db, query, target.name)]
             assert target.messages() == expected
+            if rng.random() < 0.2:  # A read with ids then serves `messages` too.
+                assert get_contents(target.fetch_messages()) == get_contents(expected)
             limit = rng.choice([0, 1, 3])
             filtered = [message for message in expected if message["agent_name"] == agent_name]
             fetched = target.fetch_messages(agent_name, limit)
@@ -120,3 +122,18 @@ def test_cache_ignores_inserts_that_a_trigger_discards(channel, batch_size):
         assert get_contents(channel.messages()) == ["kept"]
     channel.post_many([make_message("A", "spam")] * batch_size)
     assert get_contents(channel.messages()) == ["kept"]
+
+
+@pytest.mark.parametrize("first_call", ["messages", "fetch_messages"])
+def test_messages_and_wait_share_one_copy(channel, first_call):
+    channel.post_many([make_message("A", "x" * 10_000)] * 100)
+    tracemalloc.start()
+    getattr(channel, first_call)()
+    for _ in range(2):
+        count = len(channel.messages())
+        channel.post("B", "response")
+        assert channel.wait("B", after=count) == make_message("B", "response")
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 1_000_000 < size < 1_200_000
+    assert channel.messages()[0]["content"] is channel.fetch_messages()[0]["content"]

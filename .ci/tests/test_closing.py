@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from helpers import posix_only, run_python, run_python_silently
+from helpers import IMITATE_APPLE_SQLITE, posix_only, run_python, run_python_silently
 from support import TOKEN, get_contents, read_contents
 
 from channels import SqliteChannel
@@ -119,19 +119,27 @@ def test_exit_closes_open_channels_silently(db, server):
 @posix_only
 def test_apple_sqlite_gets_no_extra_locks(db):
     code = """
-        import fcntl, sqlite3
-        def connect(*arguments, real=sqlite3.connect, **options):
-            connection = real(*arguments, **options)
-            connection.create_function("sqlite_source_id", 0, lambda: "2023-10-10 1b37c1aapl")
-            return connection
-        sqlite3.connect, fcntl.lockf = connect, lambda *arguments: print("locked")
+        import fcntl
+        fcntl.lockf = lambda *arguments: print("locked")
         with SqliteChannel(sys.argv[1]) as channel:
             channel.post("A", "x")
         access = os.access
         os.access = lambda path, mode, **_: mode != os.W_OK and access(path, mode)
         print(len(SqliteChannel(sys.argv[1]).messages()))
     """
-    assert run_python(code, db) == "1"
+    assert run_python(code, db, before=IMITATE_APPLE_SQLITE) == "1"
+
+
+def test_close_releases_files_that_other_threads_used_without_abiflags(db):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(1) as pool:
+            with SqliteChannel(sys.argv[1]) as channel:
+                pool.submit(channel.post, "A", "x").result()
+            print(*os.listdir(os.path.dirname(sys.argv[1])))
+    """
+    remove_abiflags = "vars(sys).pop('abiflags', None)"  # Windows has no such attribute.
+    assert run_python(code, db, before=remove_abiflags) == "chat.db"
 
 
 def test_exit_hook_closes_its_file(db):

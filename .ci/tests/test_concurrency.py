@@ -125,5 +125,7 @@ def test_post_waits_for_transaction_on_conn(channel, db):
 
 def test_lock_error_mentions_conn(channel, fast_clock):
     channel.conn.execute("BEGIN IMMEDIATE")
-    with pytest.raises(sqlite3.OperationalError, match="^database is locked.*`conn`"):
+    with pytest.raises(sqlite3.OperationalError, match="^database is locked.*`conn`") as caught:
         channel.post("A", "x")
+    assert caught.value.sqlite_errorname == "SQLITE_BUSY"
+    assert caught.value.sqlite_errorcode == sqlite3.SQLITE_BUSY

@@ -13,6 +13,7 @@ from helpers import (
     get_locks,
     linux_only,
     make_script,
+    needs_descriptor_path,
     posix_only,
     post_and_crash,
     run_python,
@@ -23,7 +24,7 @@ from support import read_contents
 from channels import SqliteChannel
 
 
-@posix_only
+@needs_descriptor_path
 @pytest.mark.parametrize(
     "suffixes", [[""], ["-wal"], ["-shm"], ["-wal", "-shm"], ["", "-wal", "-shm"]]
 )

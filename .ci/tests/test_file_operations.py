@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from helpers import (
     freeze_stat,
-    linux_only,
     make_script,
+    needs_descriptor_path,
     posix_only,
     post_and_crash,
     run_python,
@@ -76,6 +76,7 @@ def assert_stored(path, expected):
 each_last_call = pytest.mark.parametrize("last_call", ["post", "read", "close"])
 
 
+@needs_descriptor_path
 @each_last_call
 @pytest.mark.parametrize(
     "suffixes", [[""], ["", "-wal"], ["", "-shm"], ["", "-wal", "-shm"]], ids=str
@@ -89,6 +90,7 @@ def test_moved_database_keeps_its_posts(writer, db, suffixes, last_call):
         assert get_contents(channel.messages()) == posted
 
 
+@needs_descriptor_path
 @each_last_call
 @pytest.mark.parametrize("operation", ["mv", "rm"])
 def test_new_database_is_independent_of_the_previous_one(writer, db, operation, last_call):
@@ -100,6 +102,7 @@ def test_new_database_is_independent_of_the_previous_one(writer, db, operation, 
         assert_stored(db + ".old", EARLY)
 
 
+@needs_descriptor_path
 @pytest.mark.parametrize("suffixes", [[""], ["-wal"], ["-shm"], ["-wal", "-shm"]], ids=str)
 def test_two_open_processes_lose_nothing_when_files_are_moved(channel, db, suffixes):
     code = """
@@ -129,6 +132,7 @@ def test_two_open_processes_lose_nothing_when_files_are_moved(channel, db, suffi
     )
 
 
+@needs_descriptor_path
 def test_moved_database_keeps_the_posts_of_a_channel_that_is_never_closed(db):
     run_python(
         "c = SqliteChannel(p := sys.argv[1]); c.post('A', 'x'); os.rename(p, p + '.old')", db
@@ -189,6 +193,7 @@ def test_deleted_empty_wal_is_not_written_after_another_process_replaces_it(db, 
     assert_stored(db, ["first", *LATE, *posted])
 
 
+@needs_descriptor_path
 def test_database_moved_over_an_open_one_does_not_inherit_its_wal(writer, db):
     with SqliteChannel(":memory:") as source:
         source.post("A", "restored")
@@ -211,6 +216,7 @@ def test_copying_files_leaves_the_original_complete(writer, db, suffixes):
         assert_stored(db + ".copy", EARLY)
 
 
+@needs_descriptor_path
 @pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
 def test_follow_continues_after_a_file_is_moved(writer, db, suffix):
     follower = writer.follow(after=len(EARLY), timeout=5)
@@ -241,7 +247,7 @@ def test_backup_rejects_a_target_with_an_auxiliary_file(channel, db, suffix):
         channel.backup(db + ".copy")
 
 
-@linux_only
+@needs_descriptor_path
 @each_last_call
 def test_moved_database_is_not_corrupted_after_another_process_writes_to_it(db, last_call):
     run_python(POST_700, db)
@@ -254,7 +260,7 @@ def test_moved_database_is_not_corrupted_after_another_process_writes_to_it(db, 
     assert_stored(db + ".old", LATE * 2)
 
 
-@linux_only
+@needs_descriptor_path
 @pytest.mark.parametrize("is_reader_open", [False, True])
 @pytest.mark.parametrize("operation", ["mv", "rm"])
 def test_stale_wal_is_recovered_unless_a_later_reader_is_still_open(db, operation, is_reader_open):
@@ -281,6 +287,7 @@ def test_stale_wal_is_recovered_unless_a_later_reader_is_still_open(db, operatio
     assert_stored(path, ["late"] if is_reader_open else EARLY)
 
 
+@needs_descriptor_path
 def test_moved_database_is_complete_once_an_old_read_ends(channel, db, fast_clock):
     channel.post_many(make_message("A", content) for content in EARLY)
     with closing(sqlite3.connect(db)) as connection:
@@ -305,6 +312,7 @@ def test_replaced_wal_is_detected_immediately(channel, db):
     assert run_python("print(len(SqliteChannel(sys.argv[1]).messages()))", db) == "2"
 
 
+@needs_descriptor_path
 @pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
 def test_deletion_is_detected_in_a_directory_that_was_unchanged_for_long(channel, db, suffix):
     os.utime(Path(db).parent, (1, 1))
@@ -314,6 +322,7 @@ def test_deletion_is_detected_in_a_directory_that_was_unchanged_for_long(channel
     assert run_python("print(SqliteChannel(sys.argv[1]).messages()[-1]['content'])", db) == "after"
 
 
+@needs_descriptor_path
 @pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
 def test_deletion_is_detected_within_one_step_of_the_file_systems_clock(db, monkeypatch, suffix):
     freeze_stat(monkeypatch, os.path.dirname(db), time.time() + 60)
@@ -325,13 +334,17 @@ def test_deletion_is_detected_within_one_step_of_the_file_systems_clock(db, monk
         assert run_python(code, db) == "after"
 
 
-def test_hard_link_does_not_interrupt_posts(channel, db):
-    channel.post("A", "before")
-    os.link(db, db + ".link")
-    channel.post("A", "after")
-    assert read_contents(db) == ["before", "after"]
+@pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
+def test_hard_link_does_not_interrupt_posts(spy, db, suffix):
+    with SqliteChannel(db) as channel:
+        spy.run_before("INSERT", lambda: os.link(db + suffix, db + ".link"))
+        channel.post("A", "linked")
+        spy.run_before("INSERT", lambda: os.remove(db + ".link"))
+        channel.post("A", "unlinked")
+    assert read_contents(db) == ["linked", "unlinked"]
 
 
+@needs_descriptor_path
 def test_move_within_one_step_of_the_clock_is_detected_afterwards(channel, db, monkeypatch):
     freeze_stat(monkeypatch, os.path.dirname(db), time.time() + 0.2)
     channel.post("A", "before")
@@ -350,7 +363,54 @@ def test_stale_close_keeps_posts_to_the_replacement_database(db):
     assert_stored(db, [*LATE, "crashed"])
 
 
+@needs_descriptor_path
 def test_moved_database_leaves_an_empty_wal(writer, db):
     os.rename(db, db + ".old")
     writer.stop()
     assert os.path.getsize(db + "-wal") == 0  # SQLite would apply it to any later file at `db`.
+
+
+@needs_descriptor_path
+def test_moved_database_keeps_its_posts_despite_row_factory(channel, db):
+    channel.post("A", "kept")
+    channel.conn.row_factory = lambda cursor, values: dict(enumerate(values, 1)) | {0: None}
+    os.rename(db, db + ".old")
+    channel.close()
+    assert_stored(db + ".old", ["kept"])
+
+
+@each_last_call
+@pytest.mark.parametrize("operation", ["mv", "rm"])
+def test_stale_writer_keeps_posts_that_another_process_checkpointed(db, operation, last_call):
+    code = """
+        with SqliteChannel(sys.argv[1]) as channel:
+            channel.post_many({"agent_name": "B", "content": index} for index in range(100))
+            channel.conn.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    """
+    SqliteChannel(db).close()
+    path = db + ".old" if operation == "mv" else db
+    with SqliteChannel(db) as channel:
+        channel.post_many(make_message("A", content) for content in EARLY)
+        if operation == "mv":
+            os.rename(db, path)
+        else:
+            os.remove(db + "-wal")
+            os.remove(db + "-shm")
+        run_python(code, path)
+        channel.stop = channel.close
+        posted = finish_writer(channel, last_call)
+    assert_stored(path, LATE[:100] + (posted if path == db else []))
+
+
+@needs_descriptor_path
+def test_partial_checkpoint_is_not_attributed_to_another_writer(db, clock):
+    SqliteChannel(db).close()
+    with SqliteChannel(db) as channel, closing(sqlite3.connect(db)) as connection:
+        channel.post_many(make_message("A", content) for content in EARLY)
+        cursor = connection.execute("SELECT * FROM messages")
+        channel.post("A", "last")
+        os.rename(db, db + ".old")
+        run_python("SqliteChannel(sys.argv[1]).close()", db + ".old")  # This leaves an empty WAL.
+        clock.on_sleep = cursor.close
+        channel.close()
+    assert_stored(db + ".old", [*EARLY, "last"])

@@ -609,6 +609,12 @@ def test_wait_returns_no_old_message_from_changing_view(
         assert view.wait("A", after=count, timeout=1) == make_message("A", f"response {index}")
 
 
+def test_wait_returns_repeated_response_from_a_view(open_subclass, channel, clock):
+    channel.post_many(make_message(*text.split()) for text in ["User q0", "Bot ok", "User q1"])
+    schedule_at(clock, 0, channel.post, "Bot", "ok")
+    assert open_subclass(Reminding).wait("Bot", after=4, timeout=1) == make_message("Bot", "ok")
+
+
 def test_follow_does_not_repeat_when_view_loses_ids(open_subclass, channel):
     channel.post_many(
         [*(make_message("A", index) for index in range(20)), make_message("Status", "thinking")]

@@ -55,3 +55,52 @@ def test_new_channel_recreates_dropped_table(channel, db):
     execute_sql(db, "DROP TABLE messages")
     with SqliteChannel(db) as later:
         assert later.messages() == []
+
+
+REBUILD_TABLE = """
+    CREATE TABLE rebuilt AS SELECT * FROM messages;
+    DROP TABLE messages;
+    ALTER TABLE rebuilt RENAME TO messages;
+"""
+
+
+@pytest.mark.parametrize("is_still_open", [False, True])
+def test_rebuilt_table_can_be_read_but_not_written(cli, channel, db, is_still_open):
+    channel.post("A", "kept")
+    channel.conn.executescript(REBUILD_TABLE)
+    if is_still_open:
+        with pytest.raises(sqlite3.DatabaseError, match="id must be INTEGER PRIMARY KEY"):
+            channel.post("A", "rejected")
+    else:
+        channel.close()
+    with pytest.raises(sqlite3.DatabaseError, match="id must be INTEGER PRIMARY KEY"):
+        SqliteChannel(db)
+    assert "kept" in cli("read", db)
+    cli("backup", db, "copy.db")
+    assert read_contents(db) == read_contents("copy.db") == ["kept"]
+
+
+@pytest.mark.parametrize(
+    "id_column, constraint, is_accepted",
+    [
+        ("integer primary key autoincrement", "", True),
+        ("INTEGER", ", PRIMARY KEY (id)", True),
+        ("INTEGER PRIMARY KEY", ", UNIQUE (content)", True),
+        ("INTEGER", "", False),
+        ("INT PRIMARY KEY", "", False),
+        ("INTEGER PRIMARY KEY DESC", "", False),
+        ("INTEGER", ", PRIMARY KEY (id, channel)", False),
+    ],
+)
+def test_table_is_accepted_only_if_sqlite_assigns_ids(db, id_column, constraint, is_accepted):
+    columns = f"id {id_column}, channel, agent_name, content, created_at{constraint}"
+    execute_sql(db, f"CREATE TABLE messages ({columns})")
+    if is_accepted:
+        with SqliteChannel(db) as channel:
+            channel.post("A", "x")
+            assert get_contents(channel.messages()) == ["x"]
+    else:
+        before = Path(db).read_bytes()
+        with pytest.raises(sqlite3.DatabaseError, match="INTEGER PRIMARY KEY"):
+            SqliteChannel(db)
+        assert Path(db).read_bytes() == before

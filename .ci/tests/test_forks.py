@@ -146,3 +146,37 @@ def test_afollow_works_in_forked_child(db):
         os.wait()
     """
     assert run_python(code, db) == "x"
+
+
+@posix_only
+@pytest.mark.parametrize("destructor", ["pass", "self.channel.close()", "self.channel.post(1, 2)"])
+def test_fork_succeeds_while_a_reader_collects_a_channel_on_another_file(db, destructor):
+    code = f"""
+        import gc, signal, sqlite3
+        class Collecting(sqlite3.Connection):
+            def execute(self, statement, *parameters):
+                if "CAST" in statement:
+                    is_reading.set()
+                    time.sleep(0.2)  # Meanwhile the fork acquires the lock of the other file.
+                    gc.collect()
+                return super().execute(statement, *parameters)
+        class Owner:
+            def __del__(self):
+                {destructor}
+        signal.alarm(10)
+        gc.disable()
+        connect, is_reading = sqlite3.connect, threading.Event()
+        sqlite3.connect = lambda *args, **options: connect(*args, factory=Collecting, **options)
+        owner = Owner()
+        owner.channel, owner.cycle = SqliteChannel(sys.argv[1] + ".other"), owner
+        del owner
+        reader = threading.Thread(target=SqliteChannel(sys.argv[1]).messages)
+        reader.start()
+        is_reading.wait()
+        if os.fork() == 0:
+            os._exit(0)
+        reader.join()
+        print(os.wait()[1])
+    """
+    assert run_python(code, db) == "0"
+    assert read_contents(db + ".other") == (["2"] if "post" in destructor else [])

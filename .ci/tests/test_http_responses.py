@@ -6,7 +6,7 @@ import time
 import types
 
 import pytest
-from helpers import make_response
+from helpers import make_response, needs_lazy_imports, run_python
 from support import MESSAGE, capture_http_error, make_message
 
 import channels
@@ -48,6 +48,38 @@ def test_error_inherits_from_any_imported_httpx(unreachable_url, monkeypatch, ht
     error = pickle.loads(pickle.dumps(capture_http_error(unreachable_url)))
     assert isinstance(error, channels.ConnectError) and error.request.method == "GET"
     assert httpx_class is int or not isinstance(httpx_class, type) or isinstance(error, httpx_class)
+
+
+@needs_lazy_imports
+@pytest.mark.parametrize(
+    "statement, name",
+    [("import httpx", "httpx.ConnectError"), ("from httpx import ConnectError", "ConnectError")],
+)
+def test_first_error_inherits_from_lazily_imported_httpx(
+    tmp_path, unreachable_url, statement, name
+):
+    code = f"""
+        sys.path.insert(0, sys.argv[1])
+        lazy {statement}
+        try:
+            HttpChannel(sys.argv[2]).messages()
+        except {name}:
+            print("caught")
+    """
+    (tmp_path / "httpx.py").write_text("class ConnectError(Exception): pass")
+    assert run_python(code, tmp_path, unreachable_url) == "caught"
+
+
+@needs_lazy_imports
+def test_error_ignores_lazily_imported_httpx_that_is_missing(unreachable_url):
+    code = """
+        lazy import httpx
+        try:
+            HttpChannel(sys.argv[1]).messages()
+        except ConnectError:
+            print("caught")
+    """
+    assert run_python(code, unreachable_url) == "caught"
 
 
 def test_client_setting_takes_effect_or_raises(mock_server):
@@ -117,6 +149,8 @@ def test_status_204_has_no_body_despite_headers(mock_server):
         (200, 'Link: </c?page=2>; rel="next"\r\n'),
         (200, "Link: </style>; rel=preload\r\nLink: </c?page=2>; REL=next\r\n"),
         (200, 'Link: </c?page=1>; rel="first prev"\r\n'),
+        (200, 'Link: </2>; rel="create-form next"\r\n'),
+        (200, 'Link: </2>; rel="https://chat.invalid/rel/page next"\r\n'),
     ],
 )
 def test_messages_raises_for_partial_response(mock_server, status, headers):

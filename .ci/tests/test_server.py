@@ -325,6 +325,8 @@ def test_server_without_free_descriptors_waits_and_responds(db):
             for client in first, second:
                 client.sendall(make_request(MESSAGE))
                 assert client.recv(999).startswith(b"HTTP/1.1 201")
+                client.sendall(make_request_head("GET /channels/default"))
+                assert client.recv(999).startswith(b"HTTP/1.1 200")
                 client.close()
         assert int(child.communicate(b"\n")[0]) < 100
     assert read_contents(db) == ["x", "x"]

@@ -1,7 +1,7 @@
 """The module works where people copy it: renamed, with sections deleted, or on a small Python."""
 
 import pytest
-from helpers import hide_modules, run_python
+from helpers import hide_modules, needs_lazy_imports, run_python
 from support import AUTH, SUBSETS, extract_sections, read_contents
 
 PUBLIC_NAMES = {
@@ -59,6 +59,13 @@ take_turn(HttpChannel(url, {"Authorization": "Bearer t"}))
         "2",
         "4",
     ]
+
+
+@needs_lazy_imports
+def test_module_works_without_fcntl_if_every_import_is_lazy(db):
+    before = hide_modules("fcntl") + "; sys.set_lazy_imports('all')"
+    code = TURN_SCRIPT + "take_turn(SqliteChannel(sys.argv[1]))"
+    assert run_python(code, db, before=before) == "2"
 
 
 def test_module_works_without_effective_ids_or_links(db):
