@@ -661,3 +661,52 @@ def test_override_that_reads_another_channel_keeps_its_own_ids(channel, db):
     with Comparing(db, "other") as other:
         other.post("A", "x")
         assert [message["id"] for message in other.fetch_messages()] == [2]
+
+
+def test_wait_returns_no_old_message_when_view_regains_ids(open_subclass, channel, clock):
+    class RemindingAfterUser(SqliteChannel):
+        def messages(self):
+            stored = super().messages()
+            if stored[-1]["agent_name"] == "User":
+                stored.append(make_message("System", "Be brief."))
+            return stored
+
+    channel.post_many([make_message("A", "old"), make_message("User", "question")])
+    schedule_at(clock, 0, channel.post, "A", "new")
+    view = open_subclass(RemindingAfterUser)
+    assert view.wait("A", after=3, timeout=1) == make_message("A", "new")
+
+
+def test_first_post_under_a_view_is_not_a_clear(channel, db):
+    class Prompting(SqliteChannel):
+        def messages(self):
+            return [make_message("System", "Be brief."), *super().messages()]
+
+    with Prompting(db) as view:
+        following = view.follow(after=1, timeout=0)
+        channel.post("A", "first")
+        assert get_contents(following) == ["first"]
+
+
+def post_a_second_apart(channel, db):
+    """Post a task and a response. The task is from an earlier second, so no clear is possible."""
+    channel.post_many([make_message("User", "task"), make_message("A", "old")])
+    execute_sql(db, "UPDATE messages SET created_at = '2020-01-01 00:00:0' || id")
+
+
+def test_follow_ignores_edit_of_agent_name_once_settled(channel, db, clock):
+    post_a_second_apart(channel, db)
+    schedule_at(clock, 1.1, execute_sql, db, "UPDATE messages SET agent_name = 'B'")
+    assert list(channel.follow(after=2, timeout=2)) == []
+
+
+@pytest.mark.parametrize(
+    "change, agent_name", [("agent_name = 'B'", "B"), ("id = 3", "A")], ids=["agent_name", "id"]
+)
+def test_wait_does_not_skip_replacement_with_another_agent_or_id(
+    channel, db, clock, change, agent_name
+):
+    post_a_second_apart(channel, db)
+    replace_row = f"UPDATE messages SET content = 'new', {change} WHERE id = 2"
+    schedule_at(clock, 0, execute_sql, db, replace_row)
+    assert channel.wait(agent_name, after=2, timeout=1) == make_message(agent_name, "new")
