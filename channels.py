@@ -44,7 +44,7 @@ from functools import cache, lru_cache, partial
 from itertools import starmap
 from operator import attrgetter, call, itemgetter
 from types import MethodType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, Final, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Final, Literal, Self, TypedDict
 
 _ = t"channels.py needs Python 3.14 or later."  # Older versions print this line as a syntax error.
 __version__ = "0.5.0"
@@ -52,6 +52,9 @@ __version__ = "0.5.0"
 # --- Contract ---
 
 __all__ = ["Channel", "Message"]
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 
 class Message(TypedDict):
@@ -72,9 +75,14 @@ class Channel(ABC):
     other methods then use its overrides, except for `conn` and `backup`.
     """
 
-    # Private names start with `_channel_`, so that they do not collide with those of a subclass.
+    # Names that start with `_channel_` are private to this module, and cannot collide with those of
+    # a subclass. They have defaults here, because a subclass need not call `super().__init__()`.
     _channel_is_closed = False
     _channel_is_local = False  # If true, the read hook is cheap enough for an additional read.
+
+    if TYPE_CHECKING:  # Only the built-in channels have this read hook.
+
+        def _channel_read_rows(self, agent_name: str | None, limit: int) -> "_Rows": ...
 
     @abstractmethod
     def post(self, agent_name: str, content: str) -> None:
@@ -146,9 +154,9 @@ class Channel(ABC):
 
         def generate_messages() -> Iterator[Message]:
             _check_not_closed(self)
-            yield from follower.generate_messages()
+            yield from _generate_messages(follower, timeout)
 
-        follower = _Follower(self, after, timeout)
+        follower = _Follower(self, after, "repeat")
         # A generator runs nothing before its first `next`, and would miss a clear until then.
         follower.set_first_read(_read_rows(self))
         return generate_messages()
@@ -162,11 +170,12 @@ class Channel(ABC):
         import asyncio
 
         _check_not_closed(self)
-        polls = _Follower(self, after, timeout).generate_polls()
+        polls = _generate_polls(_Follower(self, after, "repeat"), timeout)
         # An override of `messages` sees the context variables of the calling task.
-        poll = partial(copy_context().run, next, polls, None)
+        poll = partial(copy_context().run, lambda: next(polls, None))
         # In the loop's default executor, stalled reads would block every `asyncio.to_thread` call.
         executor = _get_read_executor(os.getpid())
+
         while (rows := await asyncio.wrap_future(executor.submit(poll))) is not None:
             for message in _convert_to_messages(rows):
                 yield message
@@ -184,9 +193,10 @@ class Channel(ABC):
         A clear can be missed if a server's store is a subclass that changes `messages`.
         """
         agent_name = _convert_to_str(agent_name)
-        follower = _Follower(self, after, timeout, agent_name)
-        if message := next(follower.generate_messages(), None):
+        follower = _Follower(self, after, "skip", agent_name)
+        if message := next(_generate_messages(follower, timeout), None):
             return message
+
         if self._channel_is_closed:
             raise RuntimeError(f"the channel was closed before a message from {agent_name!r}")
         # The repr of another class may include a password, or every message.
@@ -258,6 +268,7 @@ type _Row = tuple[int | None, str, str, str | None]
 type _Rows = list[_Row]
 _ID: Final = 0
 _AGENT_NAME: Final = 1
+_CONTENT: Final = 2
 _CREATED_AT: Final = 3
 
 _built_in_methods: set[object] = set()
@@ -268,7 +279,9 @@ _capture: ContextVar[SimpleNamespace | None] = ContextVar("capture", default=Non
 class _View(list[_Row]):
     """The rows, without ids, that an override of `messages` returns in place of the stored rows."""
 
-    stored_rows: _Rows | None = None  # They may be unknown, as for an override on a server.
+    def __init__(self, rows: _Rows, stored_rows: _Rows | None = None) -> None:
+        super().__init__(rows)
+        self.stored_rows = stored_rows  # They may be unknown, as for an override on a server.
 
 
 def _register_built_in[T](method: T) -> T:
@@ -283,26 +296,29 @@ def _is_built_in(channel: Channel, method: object) -> bool:
     return method.__self__ is channel and method.__func__ in _built_in_methods
 
 
-def _read_rows(channel: Any, agent_name: str | None = None, limit: int = _NO_LIMIT) -> _Rows:
+def _read_rows(channel: Channel, agent_name: str | None = None, limit: int = _NO_LIMIT) -> _Rows:
     """Return the latest `limit` rows of `agent_name` in any channel, with ids if possible."""
     if _is_built_in(channel, channel.messages):
-        return channel._channel_read_rows(agent_name, limit)  # type: ignore[no-any-return]
+        return channel._channel_read_rows(agent_name, limit)
+
     capture = SimpleNamespace(channel=channel, rows=None)
     with _capture.set(capture):
         rows = _convert_to_rows(channel.messages())
+
     stored_rows = capture.rows
     if stored_rows is None and channel._channel_is_local:
-        # The override may have used SQL. Each limit has a cache entry, so it is a power of two.
+        # The override may have used SQL. Reading more rows than it returned shows whether it
+        # returned them all. Each limit has a cache entry, so the limit is a power of two.
         stored_rows = channel._channel_read_rows(None, 2 ** len(rows).bit_length())
+
     if stored_rows is not None and rows == _remove_ids(stored_rows):
-        rows = stored_rows
+        rows = stored_rows  # The override changed nothing, so the ids apply.
     elif hasattr(channel, "_channel_read_rows"):
-        rows = _View(rows)
-        rows.stored_rows = capture.rows
+        rows = _View(rows, capture.rows)
     return _filter_rows(rows, agent_name, limit)
 
 
-def _read_stored_messages(channel: Any) -> list[Message]:
+def _read_stored_messages(channel: Channel) -> list[Message]:
     """Implement `messages` with the read hook, and pass the rows to an enclosing `_read_rows`."""
     rows = channel._channel_read_rows(None, _NO_LIMIT)
     capture = _capture.get()
@@ -333,158 +349,151 @@ def _remove_ids(rows: _Rows) -> _Rows:
     return [(None, agent_name, content, None) for _, agent_name, content, _ in rows]
 
 
-# `follow` and `wait` poll the conversation. A count cannot record their position, because rows
-# can be deleted. Nor can an id, because SQLite reuses the ids of deleted rows. So a follower keeps
-# the rows of its previous read, and `_count_old_rows` matches the next read against them.
+# `follow` and `wait` poll the conversation, and compare each read with the previous one:
+#
+# 1. If the last previous row is retained, the rows after it are new.    abc -> bcD    D is new
+# 2. Otherwise, if the change could be a clear, every row is new.        abc -> abX    a, b and X
+# 3. Otherwise the rows after the retained ones are new.                 abc -> abX    X is new
+#
+# In these examples each letter is a row, and a capital is one that the previous read lacked. The
+# change `abc -> abX` could be a clear, followed by a repost of a and b. It is taken for one unless
+# the id and timestamp of a prove that it is the same row, or too many rows match for a repost.
+#
+# A count could not record the position, because rows can be deleted. Nor could an id, because
+# SQLite reuses the ids of deleted rows. Timestamps are whole seconds, so for one second a new row
+# can have both the id and the timestamp of a deleted one. Once no new row has arrived for that
+# long, the follower is settled: an id and a timestamp then identify a row, whatever its content.
+
+# In step 3, X may be a new message or an edit of c. `follow` returns it, at the risk of a repeat.
+# `wait` skips it if only its content differs from c, because an old response is the worse result.
+type _Policy = Literal["repeat", "skip"]
+
+_TIMESTAMP_RESOLUTION = 1  # Posts at 10:00:00.1 and 10:00:00.9 have the same timestamp.
+_SHORT_MATCH = 3  # In `abcde -> aXcde`, cde is too long for a coincidence, so X is an edit.
+_LONG_MATCH = 16  # In `xyz1xyz2` without ids, xyz occurs twice. A longer match is tried first.
+_MAX_REPOSTED_ROWS = 8  # `abcdefghij -> abcdefgh` could be a repost. With i too, it is a deletion.
+_TAIL_LENGTHS = (4, 128, 4096)  # For `abc -> abcD`, four rows hold a short match and the new row.
 
 _POLL_INTERVAL = 0.075
 _MAX_POLL_INTERVAL = 10
-_IDLE_RATIO = 9  # Sleeping nine times as long as a poll takes limits a follower to 10% of a core.
+_IDLE_RATIO = 9  # If polls take 0.1 s, the interval is 0.9 s, so a follower uses 10% of a core.
 _RETRY_INTERVAL = 0.5
 _RETRY_TIMEOUT = 60
-_TIMESTAMP_RESOLUTION = 1
-_SHORT_MATCH = 3  # This many consecutive matching rows are assumed to be no coincidence.
-_LONG_MATCH = 16
-_MAX_REPOSTED_ROWS = 8  # After a clear, a conversation may start with a few of the same prompts.
-_TAIL_LENGTHS = (4, 128, 4096)  # The first fits a short match and one new row.
 _MAX_READ_THREADS = 32
 
 
 class _Follower:
-    """The state of one `follow` call, or of one `wait` call if `agent_name` is given."""
-
-    # This is None until a read succeeds. Before the first poll, it includes undelivered rows.
-    _previous_read: _Rows | None = None
-    _is_settled = False  # Once this is true, no new row can have the timestamp of a previous row.
-    _settles_at = _next_poll_at = _previous_duration = 0.0
+    """The position of one `follow` or `wait` call in a conversation."""
 
     def __init__(
-        self, channel: Channel, after: int, timeout: float | None, agent_name: str | None = None
+        self, channel: Channel, after: int, policy: _Policy, agent_name: str | None = None
     ) -> None:
-        self._channel = channel
-        self._after = _validate_count(after, "after")
-        self._timeout = timeout
-        self._agent_name = agent_name
+        self.channel = channel
         self.previous_rows: _Rows = []
+        self.has_read = False
+        self._next_index = _validate_count(after, "after")  # It may be past the last row.
+        self._policy: _Policy = policy
+        self._agent_name = agent_name
+        self._settles_at = 0.0
+        self._is_settled = False
 
     def set_first_read(self, rows: _Rows) -> None:
         """Apply `after` to `rows`, which the caller has read, instead of to the first poll."""
-        self.previous_rows = rows[: self._after]
-        self._previous_read = rows
+        self.previous_rows = rows[: self._next_index]
+        if isinstance(rows, _View):  # Slicing a view gives a plain list.
+            self.previous_rows = _View(self.previous_rows, rows.stored_rows)
+        self.has_read = True
         self._settles_at = _compute_deadline(_TIMESTAMP_RESOLUTION)
 
-    def generate_messages(self) -> Iterator[Message]:
-        for rows in self.generate_polls():
-            yield from _convert_to_messages(rows)
-            if not rows:
-                time.sleep(_POLL_INTERVAL)
-
-    def generate_polls(self) -> Iterator[_Rows]:
-        """Yield the new rows of each poll, and [] when the caller should sleep `_POLL_INTERVAL`."""
-        deadline = _compute_deadline(self._timeout)
-        retry_deadline = None
-        is_extra_poll = False
-        while not self._channel._channel_is_closed:
-            try:
-                new_rows = self._read_new_rows()
-            except Exception as error:
-                if self._channel._channel_is_closed:
-                    return  # Another thread closed the channel during the read.
-                # An error class declares itself worth retrying with this attribute.
-                if self._previous_read is None or not getattr(error, "_is_transient", False):
-                    raise
-                retry_deadline = retry_deadline or _compute_deadline(_RETRY_TIMEOUT)
-                if time.monotonic() >= min(deadline, retry_deadline):
-                    raise
-                yield from self._sleep_until(min(_compute_deadline(_RETRY_INTERVAL), deadline))
-                continue
-            retry_deadline = None
-            if new_rows:
-                yield new_rows
-                deadline = _compute_deadline(self._timeout)
-            elif time.monotonic() >= deadline:
-                return
-            # Poll again immediately, to see the caller's own post before anyone clears it. An
-            # identical next task would otherwise look old. Doing so twice would occupy a core.
-            is_extra_poll = bool(new_rows) and not is_extra_poll
-            if not is_extra_poll:
-                yield from self._sleep_until(min(self._next_poll_at, deadline))
-
-    def _sleep_until(self, deadline: float) -> Iterator[_Rows]:
-        """Request at least one sleep. Short sleeps let `close` end a long interval early."""
-        yield []
-        while time.monotonic() < deadline and not self._channel._channel_is_closed:
-            yield []
-
-    def _read_new_rows(self) -> _Rows:
+    def read_new_rows(self) -> _Rows:
+        """Read the conversation once, and return the new rows of `agent_name`, or of any agent."""
         started_at = time.monotonic()
-        rows = _extend_rows(self._channel, self.previous_rows) or _read_rows(self._channel)
-        old_count = self._match_read(rows)
-        if old_count < len(self.previous_rows):
-            self._after = old_count
-        new_rows = _filter_rows(rows[self._after :], self._agent_name)
-        self._after = max(self._after, len(rows))
-        self.previous_rows = self._previous_read = rows
+        rows = _extend_rows(self.channel, self.previous_rows) or _read_rows(self.channel)
+        old_count = _count_old_rows(self.previous_rows, rows, self._is_settled, self._policy)
+
+        if old_count < len(self.previous_rows):  # Rows were deleted, so the position moves back.
+            self._next_index = old_count
+        new_rows = rows[self._next_index :]
+        self._next_index = max(self._next_index, len(rows))
+        self.previous_rows = rows
+        self.has_read = True
 
         if len(rows) > old_count:
             self._settles_at = _compute_deadline(_TIMESTAMP_RESOLUTION)
         self._is_settled = started_at >= self._settles_at
+        return _filter_rows(new_rows, self._agent_name)
+
+
+def _generate_messages(follower: _Follower, timeout: float | None) -> Iterator[Message]:
+    for rows in _generate_polls(follower, timeout):
+        yield from _convert_to_messages(rows)
+        if not rows:
+            time.sleep(_POLL_INTERVAL)
+
+
+def _generate_polls(follower: _Follower, timeout: float | None) -> Iterator[_Rows]:
+    """Yield the new rows of each poll, until there are none for `timeout` seconds.
+
+    This never sleeps, so that async code can use it. It yields [] to request a `_POLL_INTERVAL`.
+    """
+    channel = follower.channel
+    deadline = _compute_deadline(timeout)
+    retry_deadline = None
+    previous_duration = 0.0
+    is_extra_poll = False
+
+    while not channel._channel_is_closed:
+        started_at = time.monotonic()
+        try:
+            new_rows = follower.read_new_rows()
+        except Exception as error:
+            if channel._channel_is_closed:
+                return  # Another thread closed the channel during the read.
+            # An error class declares itself worth retrying with this attribute.
+            if not (follower.has_read and getattr(error, "_is_transient", False)):
+                raise
+            retry_deadline = retry_deadline or _compute_deadline(_RETRY_TIMEOUT)
+            if time.monotonic() >= min(deadline, retry_deadline):
+                raise
+            yield from _request_sleeps(channel, min(_compute_deadline(_RETRY_INTERVAL), deadline))
+            continue
+        retry_deadline = None
 
         # One slow poll may be due to lock contention, so only two in sequence cause a backoff.
         duration = time.monotonic() - started_at
-        backoff = min(duration, self._previous_duration) * _IDLE_RATIO
-        self._next_poll_at = _compute_deadline(min(backoff, _MAX_POLL_INTERVAL))
-        self._previous_duration = duration
-        return new_rows
+        backoff = min(duration, previous_duration) * _IDLE_RATIO
+        next_poll_at = _compute_deadline(min(backoff, _MAX_POLL_INTERVAL))
+        previous_duration = duration
 
-    def _match_read(self, rows: _Rows) -> int:
-        """Return the number of leading `rows` that are old, whether or not they are a view."""
-        if not (isinstance(rows, _View) or isinstance(self._previous_read, _View)):
-            return self._count_old_rows(self.previous_rows, rows, may_be_clear=True)
-        # A view can change without a clear, for example by ending with a reminder. The stored rows
-        # decide. If they are unknown, `follow` prefers a repeat, and `wait` prefers to skip.
-        old, new = (getattr(read, "stored_rows", read) for read in (self._previous_read, rows))
-        if old and new is not None and self._count_old_rows(old, new, may_be_clear=True) == 0:
-            return 0
-        may_be_clear = None in (old, new) and self._agent_name is None
-        previous_rows = _remove_ids(self.previous_rows)
-        return self._count_old_rows(previous_rows, _remove_ids(rows), may_be_clear)
+        if new_rows:
+            yield new_rows
+            deadline = _compute_deadline(timeout)
+        elif time.monotonic() >= deadline:
+            return
 
-    def _count_old_rows(self, previous_rows: _Rows, rows: _Rows, may_be_clear: bool) -> int:
-        """Return the index in `rows` of the first row that is not one of `previous_rows`."""
-        # An old row can only move towards the start. The identity test makes an idle poll O(1).
-        if rows is previous_rows or (rows := rows[: len(previous_rows)]) == previous_rows:
-            return len(previous_rows)
-        # An imported row keeps its timestamp, so the last row need not have the latest one.
-        timestamps = [row[_CREATED_AT] or "" for row in previous_rows]
-        ambiguous = {None} if self._is_settled else {None, timestamps[-1], max(timestamps)}
-        # A row is identified by its id and timestamp, so an edit does not change its key. If a
-        # replacement could have the same id and timestamp, the content must match as well.
-        old_keys, new_keys = (
-            [row if row[_CREATED_AT] in ambiguous else (row[_ID], row[_CREATED_AT]) for row in read]
-            for read in (previous_rows, rows)
-        )
-        old_count, has_last_row = _match_keys(old_keys, new_keys)
-        if has_last_row:
-            return old_count
-        # The last row is missing. Assume a clear, the only such change in the contract, unless a
-        # row from an earlier second is retained, or too many rows match for a repost.
-        previous_set = set(previous_rows)
-        if may_be_clear and (old_count == 0 or rows[0][_CREATED_AT] in ambiguous):
-            match_count = sum(row in previous_set for row in rows[:old_count])
-            return old_count if match_count > _MAX_REPOSTED_ROWS else 0
-        if self._agent_name is None:
-            return old_count
-        # `wait` also skips each row that differs from a previous one only in its content.
-        edit_count = _count_retained(_remove_content(previous_rows), _remove_content(rows))
-        return max(old_count, edit_count)
+        # Poll again immediately, to see the caller's own post before anyone clears it. An
+        # identical next task would otherwise look old. Doing so twice would occupy a core.
+        is_extra_poll = bool(new_rows) and not is_extra_poll
+        if not is_extra_poll:
+            yield from _request_sleeps(channel, min(next_poll_at, deadline))
+
+
+def _request_sleeps(channel: Channel, deadline: float) -> Iterator[_Rows]:
+    """Yield [] once, and then until `deadline`. Short sleeps let `close` end the wait early."""
+    yield []
+    while time.monotonic() < deadline and not channel._channel_is_closed:
+        yield []
 
 
 def _extend_rows(channel: Channel, previous_rows: _Rows) -> _Rows | None:
-    """Return `previous_rows` plus any later rows, or None if that requires a full read."""
+    """Read only the conversation's tail, and append the rows that follow `previous_rows`.
+
+    Returns None if a full read is needed: there are no ids, or the last rows are not in the tail.
+    """
     last_rows = previous_rows[-_SHORT_MATCH:]
     if not (last_rows and last_rows[-1][_ID] and _is_built_in(channel, channel.messages)):
         return None
+
     for tail_length in _TAIL_LENGTHS:
         tail = _read_rows(channel, None, tail_length)
         if end := _index_sequences(tail, _SHORT_MATCH).get(tuple(last_rows)):
@@ -496,24 +505,95 @@ def _extend_rows(channel: Channel, previous_rows: _Rows) -> _Rows | None:
     return None
 
 
-def _match_keys(old_keys: list[Any], new_keys: list[Any]) -> tuple[int, bool]:
+def _count_old_rows(previous_rows: _Rows, rows: _Rows, is_settled: bool, policy: _Policy) -> int:
+    """Return the index of the first new row in `rows`. Either read may be a view."""
+    match_rows = partial(_match_rows, is_settled=is_settled, policy=policy)
+    if not (isinstance(previous_rows, _View) or isinstance(rows, _View)):
+        return match_rows(previous_rows, rows, may_be_clear=True)
+
+    # A view that ends with a reminder r changes as `abr -> abCr`, which resembles a clear. So the
+    # stored rows, `ab -> abC`, decide whether it is one.
+    previous_stored_rows = getattr(previous_rows, "stored_rows", previous_rows)
+    stored_rows = getattr(rows, "stored_rows", rows)
+    if previous_stored_rows and stored_rows is not None:  # An empty store cannot show a clear.
+        stored_count = match_rows(previous_stored_rows, stored_rows, may_be_clear=True)
+        if stored_count == 0:  # `ab -> X` is a clear.
+            return 0
+
+    # If the stored rows are unknown, `follow` assumes a clear where it can, and `wait` does not.
+    may_be_clear = None in (previous_stored_rows, stored_rows) and policy == "repeat"
+    return match_rows(_remove_ids(previous_rows), _remove_ids(rows), may_be_clear=may_be_clear)
+
+
+def _match_rows(
+    previous_rows: _Rows, rows: _Rows, *, is_settled: bool, policy: _Policy, may_be_clear: bool
+) -> int:
+    """Apply the follower's three steps, and return the index of the first new row in `rows`."""
+    if rows is previous_rows:  # `abc -> abc`: this makes an idle poll O(1).
+        return len(rows)
+    rows = rows[: len(previous_rows)]  # `abc -> abcD`: no old row can move towards the end.
+    if rows == previous_rows:
+        return len(rows)
+
+    # Step 1, `abc -> bcD`: the last previous row is retained.
+    ambiguous_timestamps = _find_ambiguous_timestamps(previous_rows, is_settled)
+    retained_count, is_last_retained = _match_keys(
+        _make_keys(previous_rows, ambiguous_timestamps), _make_keys(rows, ambiguous_timestamps)
+    )
+    if is_last_retained:
+        return retained_count
+
+    # Step 2, `abc -> XY` or `abc -> abX`: no row is retained, or the first could be a repost.
+    if may_be_clear and (retained_count == 0 or rows[0][_CREATED_AT] in ambiguous_timestamps):
+        previous_set = set(previous_rows)
+        equal_count = sum(row in previous_set for row in rows[:retained_count])
+        return retained_count if equal_count > _MAX_REPOSTED_ROWS else 0
+
+    # Step 3, `abc -> abX` where a is from an earlier second, and so is not a repost.
+    if policy == "repeat":
+        return retained_count
+    # X is skipped if it could be an edit, because it has the id, agent and timestamp of c.
+    edited_count = _count_retained(_remove_content(previous_rows), _remove_content(rows))
+    return max(retained_count, edited_count)
+
+
+def _find_ambiguous_timestamps(previous_rows: _Rows, is_settled: bool) -> set[str | None]:
+    """Return the timestamps that a new row could share with a previous one. None always is one."""
+    if is_settled:
+        return {None}
+    # An imported row keeps its timestamp, so the last row need not have the latest one.
+    timestamps = [row[_CREATED_AT] or "" for row in previous_rows]
+    return {None, timestamps[-1], max(timestamps)}
+
+
+def _make_keys(rows: _Rows, ambiguous_timestamps: set[str | None]) -> list[object]:
+    """Identify each row by its id and timestamp, which an edit keeps, or else by all its fields."""
+    return [
+        row if row[_CREATED_AT] in ambiguous_timestamps else (row[_ID], row[_CREATED_AT])
+        for row in rows
+    ]
+
+
+def _match_keys(old_keys: list[object], new_keys: list[object]) -> tuple[int, bool]:
     """Return how many leading `new_keys` are retained, and whether the last of `old_keys` is."""
-    # Skip to the end of the latest consecutive match, past any edits before it. Without ids a
-    # short match can occur at several indexes, so a long one is tried first.
+    # `abcdefg -> aXcdegH`: skip to the end of the latest consecutive match, cde, past the edit X.
     skipped_count = 0
     for length in _LONG_MATCH, _SHORT_MATCH:
         old_ends = _index_sequences(old_keys, length)
         new_ends = _index_sequences(new_keys[: len(old_keys)], length)
         matches = [(old_ends[keys], new_ends[keys]) for keys in old_ends.keys() & new_ends]
         old_end, new_end = max(matches, default=(0, 0))
-        del old_keys[:old_end], new_keys[:new_end]
+        old_keys = old_keys[old_end:]
+        new_keys = new_keys[new_end:]
         skipped_count += new_end
+
+    # `fg -> gH` remains. It retains g, which is the last key, because `f -> gH` retains fewer.
     retained_count = _count_retained(old_keys, new_keys)
-    has_last_row = not old_keys or retained_count > _count_retained(old_keys[:-1], new_keys)
-    return skipped_count + retained_count, has_last_row
+    is_last_retained = not old_keys or retained_count > _count_retained(old_keys[:-1], new_keys)
+    return skipped_count + retained_count, is_last_retained
 
 
-def _index_sequences(keys: list[Any], length: int) -> dict[object, int]:
+def _index_sequences[T](keys: list[T], length: int) -> dict[object, int]:
     """Map each sequence of `length` consecutive `keys` to the last index at which it ends."""
     ends: dict[object, int] = {}
     for end in range(length, len(keys) + 1):
@@ -525,7 +605,7 @@ def _index_sequences(keys: list[Any], length: int) -> dict[object, int]:
 
 
 def _count_retained(old_keys: Iterable[object], new_keys: Iterable[object]) -> int:
-    """Return the length of the longest prefix of `new_keys` that is a subsequence of `old_keys`."""
+    """Count the leading `new_keys` that occur in order in `old_keys`: 2 for `abcd -> acXd`."""
     unmatched = iter(old_keys)  # Each `in` resumes at the last match, and a miss exhausts this.
     return sum(key in unmatched for key in new_keys)
 
@@ -535,11 +615,14 @@ def _remove_content(rows: _Rows) -> list[object]:
 
 
 @lru_cache(maxsize=1)
-def _get_read_executor(pid: int) -> Any:
+def _get_read_executor(pid: int) -> "Executor":
     """Return the thread pool of `afollow`. Threads do not survive a fork, so each `pid` has one."""
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(_MAX_READ_THREADS)
+
+
+# Both channels use the remaining helpers.
 
 
 class _Retry(Exception):
@@ -682,8 +765,9 @@ class SqliteChannel(Channel):
         """
         self._channel_handle.database.create_backup(_resolve_path(os.fsdecode(path)))
 
-    def _channel_read_rows(self, *filters: object) -> _Rows:
-        return self._channel_call(_Connection.select_rows, _SELECT_ROWS, self.name, *filters)
+    def _channel_read_rows(self, agent_name: str | None, limit: int) -> _Rows:
+        parameters = self.name, agent_name, limit
+        return self._channel_call(_Connection.select_rows, _SELECT_ROWS, *parameters)
 
     def _channel_call[T](self, function: Callable[..., T], *arguments: object) -> T:
         return self._channel_handle.database.call_function(function, *arguments)
@@ -1406,8 +1490,8 @@ def _resolve_path(path: str) -> str:
 def _get_descriptor_path(fd: int) -> str | None:
     """Return the current path of an open file, if the system reports it."""
     with _suppress_os_error():
-        if hasattr(fcntl, "F_GETPATH"):  # macOS has this in place of /proc.
-            return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
+        if command := getattr(fcntl, "F_GETPATH", None):  # macOS has this in place of /proc.
+            return os.fsdecode(fcntl.fcntl(fd, command, bytes(1024)).partition(b"\0")[0])
         return os.readlink(f"/proc/self/fd/{fd}")
     return None
 
@@ -2827,10 +2911,10 @@ def _run_read_command(args: Namespace) -> None:
             _check_not_empty(channel, args, is_error=args.name is None)
             return _print_rows(args, name, _read_rows(channel, *filters))
         rows = _read_rows(channel)
-        follower = _Follower(channel, len(rows), None)
+        follower = _Follower(channel, len(rows), "repeat")
         follower.set_first_read(rows)
         _print_rows(args, name, _filter_rows(rows, *filters))
-        for rows in follower.generate_polls():
+        for rows in _generate_polls(follower, timeout=None):
             _print_rows(args, name, _filter_rows(rows, args.agent))
             if not rows:
                 _check_output_is_open()
