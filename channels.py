@@ -42,9 +42,9 @@ from contextvars import ContextVar, copy_context
 from copy import copy
 from functools import cache, lru_cache, partial
 from itertools import starmap
-from operator import attrgetter, call, itemgetter
+from operator import add, call, itemgetter
 from types import MethodType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, Final, Literal, Self, TypedDict
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Self, TypedDict
 
 _ = t"channels.py needs Python 3.14 or later."  # Older versions print this line as a syntax error.
 __version__ = "0.5.0"
@@ -668,7 +668,7 @@ __all__ += ["SqliteChannel"]
 
 if TYPE_CHECKING:
     import fcntl
-    from sqlite3 import Connection
+    from sqlite3 import Connection, Cursor
 else:
     Connection = Any  # Tool frameworks evaluate public annotations, so the name must exist.
     try:  # Under `suppress`, Python 3.15 could make the import lazy, and so raise later.
@@ -688,7 +688,7 @@ class SqliteChannel(Channel):
     OSError if the file is a single-file bind mount, or is replaced without its WAL.
     """
 
-    _channel_mode = "rwc"  # See `_CREATE`.
+    _channel_may_create = True
     _channel_is_local = True
 
     def __init__(self, path: _Path, name: str = "default") -> None:
@@ -696,7 +696,7 @@ class SqliteChannel(Channel):
             raise TypeError("name cannot be None")
         self.path = os.fsdecode(path)
         self.name = _validate_text(name, "name")
-        self._channel_handle = _Handle(_get_database(self.path, self._channel_mode))
+        self._channel_handle = _Handle(_get_database(self.path, self._channel_may_create))
 
     @_register_built_in
     def __repr__(self) -> str:
@@ -711,30 +711,31 @@ class SqliteChannel(Channel):
         Apple's SQLite, they cannot be saved, and this raises OSError. It also raises OSError if
         the files are moved or deleted during the commit, because the message may be lost.
         """
-        parameters = self.name, *_validate_message(agent_name, content)
-        self._channel_handle.database.insert_rows([parameters])
+        row = self.name, *_validate_message(agent_name, content)
+        self._channel_handle.database.insert_rows([row])
 
     def post_many(self, messages: Iterable[Mapping[str, object]]) -> None:
         """Post the items of `messages` in one transaction, unless a subclass overrides `post`."""
         if not _is_built_in(self, self.post):
-            return super().post_many(messages)
+            super().post_many(messages)
+            return
         rows = [(self.name, *pair) for pair in _validate_messages(messages)]
         self._channel_handle.database.insert_rows(rows)
 
     @_register_built_in
     def messages(self) -> _Messages:
         """Return every committed message, oldest first. Writers do not block this."""
-        if _capture.get():
+        if _capture.get():  # An override is running for a caller that needs the ids.
             return _read_stored_messages(self)
-        # Reading two columns is much faster than reading four.
-        rows = self._channel_call(_Connection.select_conversation, self.name)
-        if rows and len(rows[0]) > 2:
+
+        rows = self._channel_call(_Connection.read_conversation, self.name)
+        if rows and len(rows[0]) > 2:  # These are complete rows, and not pairs.
             return _convert_to_messages(rows)
-        return [{"agent_name": agent_name, "content": content} for content, agent_name in rows]
+        return [{"agent_name": agent_name, "content": content} for agent_name, content in rows]
 
     def clear(self) -> None:
         """Delete the messages of this conversation only, and return once that is on disk."""
-        self._channel_handle.database.call_write(_Connection.commit_rows, _DELETE, [(self.name,)])
+        self._channel_handle.database.call_write(_Connection.delete_rows, self.name)
 
     def close(self) -> None:
         """Close `conn`, and also the file if nothing else in this process is using it."""
@@ -754,8 +755,8 @@ class SqliteChannel(Channel):
     @classmethod
     def list_conversations(cls, path: _Path) -> list[str]:
         """Return the names in the file at `path` (if it exists), in order of first message."""
-        database = _get_database(os.fsdecode(path), _EXISTING)
-        return database.call_function(_Connection.list_names) if _get_file_id(path) else []
+        database = _get_database(os.fsdecode(path), may_create=False)
+        return database.call_function(_Connection.list_names) if _stat_file(path) else []
 
     def backup(self, path: _Path) -> None:
         """Copy a snapshot of every conversation to a new file at `path`, while writers continue.
@@ -766,19 +767,314 @@ class SqliteChannel(Channel):
         self._channel_handle.database.create_backup(_resolve_path(os.fsdecode(path)))
 
     def _channel_read_rows(self, agent_name: str | None, limit: int) -> _Rows:
-        parameters = self.name, agent_name, limit
-        return self._channel_call(_Connection.select_rows, _SELECT_ROWS, *parameters)
+        return self._channel_call(_Connection.read_rows, self.name, agent_name, limit)
 
     def _channel_call[T](self, function: Callable[..., T], *arguments: object) -> T:
         return self._channel_handle.database.call_function(function, *arguments)
 
 
-# In write-ahead log (WAL) mode, SQLite appends each commit to FILE-wal, and a checkpoint later
-# copies it into the database. The shm file, FILE-shm, is an index of the WAL that all processes
-# share. Each process holds a shared lock on the database and on the shm file. A process that closes
-# and finds no other lock is the last one, so it runs a checkpoint and deletes both extra files.
-# After any of the files is moved or deleted, a connection is stale: its commits still succeed, but
-# into a WAL that no other process can find.
+# In write-ahead log (WAL) mode, SQLite appends each commit to FILE-wal and syncs it. A checkpoint
+# later copies it into the database. The shm file, FILE-shm, is an index of the WAL that all
+# processes share. Each process holds a shared lock on the database and on the shm file. A process
+# that closes and finds no other lock is the last one, so it runs a checkpoint and deletes both
+# extra files. After any of the three files is moved or deleted, a connection is stale: its commits
+# still succeed, but into a WAL that no other process can find.
+#
+# A call passes through these layers, which are defined in this order:
+#
+#     _Handle                is one channel's reference, which keeps the database open
+#     _Database              is shared by a process's channels on one file. It runs one call at a
+#                            time, retries while the file is locked, and replaces a stale connection
+#     _Connection            runs the SQL, and caches what it reads. It is one of these two:
+#       _WritableConnection  renews its file locks, and saves its WAL if it becomes stale
+#       _ReadOnlyConnection  reads without creating any file
+#
+# Every call starts with `revalidate_files`. A post then commits in `_Connection.insert_rows`, and
+# checks the files again before it returns. A read continues in `_Connection.read_conversation`.
+
+_BUSY_TIMEOUT = 30
+_BUSY_INTERVAL = 0.005
+_THREAD_TIMEOUT = 0.05
+# A read-only user gets these READONLY errors while a writer initializes the shm file.
+_BUSY_ERROR_PATTERN = "SQLITE_(BUSY|LOCKED|READONLY_(RECOVERY|CANTINIT|CANTLOCK))"
+
+type _NewRow = tuple[str, str, str]  # These are the conversation, agent_name and content.
+
+
+class _Handle:
+    """One channel's reference to a database. A deep copy or a pickle is another reference."""
+
+    def __init__(self, database: "_Database") -> None:
+        self._database: _Database | None = database
+        # An unclosed channel is released when it is collected, or at exit. It remains usable even
+        # then, because the `__del__` of the object that owns it may still post. The collector can
+        # run in a thread that holds another file's lock, so the release has a timeout.
+        release = partial(database.release_reference, id(self), timeout=_THREAD_TIMEOUT)
+        self._finalizer = weakref.finalize(self, release)
+        database.call_function(database.acquire_reference, id(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Handle, (self.database,)
+
+    @property
+    def database(self) -> "_Database":
+        if database := self._database:
+            return database
+        from sqlite3 import ProgrammingError
+
+        raise ProgrammingError("the channel is closed")
+
+    def close(self) -> None:
+        if database := self._database:
+            self._database = None
+            database.close_conn(self)
+            # Calling the finalizer would do nothing once the exit hook of `weakref` has run.
+            if self._finalizer.detach():  # Otherwise it has already released the reference.
+                database.release_reference(id(self))
+
+
+class _Database:
+    """The state that the channels of one process share for one file. It is thread-safe."""
+
+    def __init__(self, path: str, may_create: bool, is_in_memory: bool) -> None:
+        self._path = path
+        self._may_create = may_create  # If false, a missing file or table is not created.
+        self._is_in_memory = is_in_memory
+        self._queue: list[_PendingPost] = []
+        self._handle_ids: set[int] = set()
+
+        self._lock = threading.RLock()  # It guards the attributes below.
+        self._is_in_call = False
+        self._connection: _Connection | None = None
+        # These are the values of `SqliteChannel.conn`, which serve only the user's own SQL.
+        self._conns: weakref.WeakKeyDictionary[_Handle, Any] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        if self._is_in_memory:
+            raise TypeError("a ':memory:' channel cannot be pickled: give it a path")
+        return _get_database, (self._path, self._may_create)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def call_function[T](self, function: Callable[..., T], *arguments: object) -> T:
+        """Return `function(connection, *arguments)`, and retry while the database is locked."""
+        # SQLite's own busy handler can starve a writer, and is ignored when switching to WAL mode.
+        deadline = _compute_deadline(_BUSY_TIMEOUT)
+        while time.monotonic() < deadline:
+            try:
+                # Acquire with a timeout: an interrupted thread may never release the lock.
+                return _call_with_lock(  # type: ignore[no-any-return]
+                    self._lock, self._call_once, function, arguments, timeout=_THREAD_TIMEOUT
+                )
+            except _Retry:
+                pass
+            except Exception as error:
+                if not (error_name := getattr(error, "sqlite_errorname", None)):
+                    raise
+                if not re.match(_BUSY_ERROR_PATTERN, error_name):
+                    _add_path_to_error(error, self._path)
+                    raise
+            time.sleep(_BUSY_INTERVAL)  # The lock is free meanwhile, so reads continue.
+        raise _make_busy_error(self._path)
+
+    def _call_once(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
+        """Call `function` on the current connection if its files are valid, or on a new one."""
+        if self._is_in_call:
+            # A reentrant call, from a signal handler or finalizer, uses a temporary connection.
+            database = _Database(self._path, self._may_create, self._is_in_memory)
+            return database.call_function(function, *arguments)
+
+        try:
+            self._is_in_call = True
+            connection = self._connection
+            if isinstance(connection, _WritableConnection) and connection.revalidate_files():
+                return function(connection, *arguments)
+            if _is_read_only(self._path, self._may_create):
+                return self._call_read_only(function, arguments)
+            return function(self._reconnect_writable(), *arguments)
+        finally:
+            self._is_in_call = False
+            self._close_if_unused()
+
+    def _reconnect_writable(self) -> "_Connection":
+        """Close any previous connection, which saves a stale WAL, and return a new one."""
+        previous = self._connection
+        if isinstance(previous, _WritableConnection):
+            previous.check_not_replaced()
+            self._close_connection()
+            previous.check_no_unsaved_wal()
+        else:
+            self._close_connection()
+
+        self._connection = _WritableConnection(self._path, self._may_create, self._is_in_memory)
+        if not self._connection.revalidate_files():
+            raise _Retry
+        return self._connection
+
+    def _call_read_only(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
+        """Call `function` under SQLite's shared lock, so a WAL can appear but not disappear."""
+        with open(self._path, "rb") as file:
+            is_locked = _acquire_file_lock(file.fileno(), _DATABASE_LOCK_RANGE)
+            if not (is_locked and self._connection and self._connection.revalidate_files()):
+                self._close_connection()  # This releases the lock.
+                if not _acquire_file_lock(file.fileno(), _DATABASE_LOCK_RANGE):
+                    raise _Retry
+                self._connection = _ReadOnlyConnection(self._path)
+            return function(self._connection, *arguments)
+
+    def call_write(self, function: Callable[..., bool], *arguments: object) -> None:
+        """Call `function`, which commits and returns whether the files are still valid."""
+        if not self.call_function(function, *arguments):
+            raise OSError(f"{self._path} or its WAL was removed during a write, which may be lost")
+
+    def insert_rows(self, rows: list[_NewRow]) -> None:
+        """Insert `rows`. Concurrent threads share one commit, and so one sync to disk."""
+        # KeyboardInterrupt is raised only in the main thread. Just after a shared commit, it would
+        # make the other threads commit their rows again. So the main thread commits alone.
+        if threading.current_thread() is threading.main_thread():
+            self.call_write(_Connection.insert_rows, rows)
+            return
+
+        post = _PendingPost(rows)
+        try:
+            self._queue.append(post)
+            if next(iter(self._queue), None) is not post:
+                # The first post's thread commits the queue, unless it is interrupted.
+                post.pending.acquire(timeout=_THREAD_TIMEOUT)
+            if not post.is_stored:
+                self.call_write(self._commit_queue, post)
+        finally:
+            post.rows = []  # If this call failed, a later commit must not store the rows.
+
+    def _commit_queue(self, connection: "_Connection", own_post: "_PendingPost") -> bool:
+        """Commit every queued post, wake their threads, and return whether `own_post` is stored."""
+        batch: list[_PendingPost] = []
+        with suppress(IndexError):
+            while True:  # With atomic pops, a reentrant call cannot put a post in two batches.
+                batch.append(self._queue.pop(0))
+
+        # If the shared commit fails, each thread commits alone and receives only its own error.
+        with suppress(Exception):
+            are_files_valid = connection.insert_rows([row for post in batch for row in post.rows])
+            for post in batch:
+                post.is_stored = are_files_valid
+                post.is_committed = True
+        for post in batch:
+            post.pending.release()
+
+        if own_post.is_committed:
+            return own_post.is_stored
+        return connection.insert_rows(own_post.rows)
+
+    def create_backup(self, target: str) -> None:
+        if self._is_in_memory:
+            self.call_function(_copy_database, target, 0o666)
+            return
+        source = _get_database(self._path, may_create=False, is_for_backup=True)
+        # Other users get no more access to the copy than they have to the original.
+        source.call_function(_copy_database, target, os.stat(self._path).st_mode | 0o600)
+
+    def acquire_reference(self, connection: "_Connection", handle_id: int) -> None:
+        """Keep the connection open for `handle_id`, and recreate the table if it was dropped."""
+        if self._may_create and not connection.check_table():
+            connection.create_table()
+        self._handle_ids.add(handle_id)
+
+    def release_reference(self, handle_id: int, timeout: float = -1) -> None:
+        self._handle_ids.discard(handle_id)
+        with suppress(_Retry):  # A call or a fork has the lock, and either closes the connection.
+            self._close_if_unused(timeout)
+
+    def _close_if_unused(self, timeout: float = -1) -> None:
+        if not (self._handle_ids or self._is_in_call):  # Closing during a call could crash Python.
+            _call_with_lock(self._lock, self._close_connection, timeout=timeout)
+
+    def _close_connection(self) -> None:
+        if connection := self._connection:
+            if self._conns and connection.is_stale():  # Each `conn` has the same stale files.
+                for handle in list(self._conns):
+                    self.close_conn(handle)
+            connection.close()
+
+    def get_conn(self, connection: "_Connection", handle: _Handle) -> Any:
+        return self._conns.get(handle) or self._conns.setdefault(handle, connection.open_conn())
+
+    def close_conn(self, handle: _Handle) -> None:
+        def close_locked() -> None:
+            if (conn := self._conns.pop(handle, None)) and self._connection:
+                _call_with_lock(conn.lock, self._connection.close_raw, conn)
+
+        if handle in self._conns:
+            _call_with_lock(self._lock, close_locked)
+
+    def prepare_fork(self, hold_lock: Callable[[threading.RLock], None]) -> None:
+        """Wait for every thread to leave SQLite, and close the connection."""
+        hold_lock(self._lock)
+        self._close_connection()
+        for conn in self._conns.values():  # Closing one would roll back the user's transaction.
+            hold_lock(conn.lock)
+
+    def reset_after_fork(self) -> None:
+        self._queue = []  # The parent commits these posts.
+        for handle, conn in list(self._conns.items()):
+            with suppress(conn.ProgrammingError):  # The user may have closed it.
+                if conn.in_transaction:
+                    # Closing it would erase the parent's uncommitted pages from the shm file.
+                    _inherited_conns.append(self._conns.pop(handle))
+            self.close_conn(handle)
+
+
+class _PendingPost:
+    """One thread's rows in the queue of a `_Database`, which another thread may commit."""
+
+    def __init__(self, rows: list[_NewRow]) -> None:
+        self.rows = rows
+        self.is_committed = False
+        self.is_stored = False  # It is committed, and the files were still valid afterwards.
+        self.pending = threading.Lock()  # The committing thread releases it. An Event is slower.
+        self.pending.acquire()
+
+
+_databases: weakref.WeakValueDictionary[object, _Database] = weakref.WeakValueDictionary()
+_databases_lock = threading.RLock()  # A fork holds this, so that no database is added meanwhile.
+
+
+def _get_database(path: str, may_create: bool, is_for_backup: bool = False) -> _Database:
+    """Return the shared object for `path`. Backups use another, so that they block no posts."""
+    if path.startswith("file:"):
+        raise ValueError("path must be a file's path or ':memory:', not a file: URI")
+    is_in_memory = path == ":memory:"
+    path = os.urandom(16).hex() if is_in_memory else _resolve_path(path)
+
+    key: object = path, may_create, is_for_backup
+    if database := _databases.get(key):
+        return database
+    if not _has_access(path, os.W_OK) and _has_access(path, os.R_OK):
+        key = path  # Each read-only call releases the process's locks, so none may overlap.
+    database = _Database(path, may_create or is_in_memory, is_in_memory)
+    return _call_with_lock(_databases_lock, _databases.setdefault, key, database)
+
+
+def _add_path_to_error(error: Exception, path: str) -> None:
+    cause = "" if _stat_file(os.path.dirname(path) or ".") else " (its directory is missing)"
+    error.args = (f"{error}: {path}{cause}",)
+
+
+def _make_busy_error(path: str) -> Exception:
+    import sqlite3
+
+    error = sqlite3.OperationalError(
+        f"database is locked: another writer held {path} for {_BUSY_TIMEOUT} s. "
+        "If that is an open transaction on `conn`, commit it. "
+        "A read-only user also gets this error if there is a -wal file but no -shm file"
+    )
+    error.sqlite_errorcode = sqlite3.SQLITE_BUSY
+    error.sqlite_errorname = "SQLITE_BUSY"
+    return error
+
+
+# Connections
 
 _SETTINGS = """
 PRAGMA synchronous = FULL;  -- Sync the WAL at every commit, so that a post survives power loss.
@@ -801,7 +1097,7 @@ _DELETE = "DELETE FROM messages WHERE channel = ?"
 _ROW_COLUMNS = "id, CAST(agent_name AS TEXT), CAST(content AS TEXT), CAST(created_at AS TEXT)"
 # SQLite gives each new row the largest id plus one, so this selects the last ?1 inserted rows.
 _IS_RECENT = "id > (SELECT MAX(id) FROM messages) - ?1"
-_SELECT_PAIRS = f"""SELECT CAST(content AS TEXT), CAST(agent_name AS TEXT) FROM messages
+_SELECT_PAIRS = f"""SELECT CAST(agent_name AS TEXT), CAST(content AS TEXT) FROM messages
     WHERE {_IS_RECENT} AND channel = ?2 ORDER BY id"""
 _SELECT_ROWS = f"""SELECT {_ROW_COLUMNS} FROM messages WHERE {_IS_RECENT} AND channel = ?2
     AND (?3 IS NULL OR ?3 = CAST(agent_name AS TEXT)) ORDER BY id DESC LIMIT ?4"""
@@ -813,590 +1109,472 @@ _SELECT_NAMES = """WITH RECURSIVE names(name) AS (
 ORDER BY (SELECT MIN(id) FROM messages WHERE channel = names.name)"""
 _DATA_VERSION = "PRAGMA data_version"  # The result changes whenever another connection commits.
 
-# These are values of `mode` in a SQLite URI.
-_CREATE = "rwc"
-_EXISTING = "rw"
-_READ_ONLY = "ro"
-_IMMUTABLE = "ro&immutable=1"  # SQLite creates no files, acquires no locks and detects no changes.
-_MEMORY = "memory&cache=shared"  # The shared cache lets `conn` open the same database.
-
-_BUSY_TIMEOUT = 30
-_BUSY_INTERVAL = 0.005
-_THREAD_TIMEOUT = 0.05
-# A read-only user gets these READONLY errors while a writer initializes the shm file.
-_BUSY_ERROR_PATTERN = "SQLITE_(BUSY|LOCKED|READONLY_(RECOVERY|CANTINIT|CANTLOCK))"
+_PAIR_CONTENT: Final = 1  # A pair is a tuple of agent_name and content.
 _NO_CHECKPOINT_ON_CLOSE = 1006  # This is `sqlite3.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE`.
-# The file format defines the length and offset of the bytes that SQLite's shared locks cover.
-_SHM_LOCK_RANGE = 1, 128
-_DATABASE_LOCK_RANGE = 510, 0x40000002
-_get_inode = attrgetter("st_ino", "st_dev")
-_get_status = attrgetter("st_ino", "st_dev", "st_nlink", "st_mtime_ns")
-_get_version = attrgetter("st_mtime", "st_ctime", "st_ino")
-_CURSOR_METHODS = "execute executemany executescript fetchone fetchmany fetchall __next__"
-_CONNECTION_METHODS = "executemany executescript commit rollback backup close __exit__"
-_MAX_FD = 1_048_576
-_CACHE_SIZE = 128_000_000
-_ROW_OVERHEAD = 420  # These are the bytes that a row or a cache entry takes beyond its content.
-
-
-class _Cache(dict[object, tuple[list[Any], Any]]):
-    """Results by query. At the size limit, every entry but the latest is evicted."""
-
-    _size = 0
-
-    def set_entry(self, key: object, entry: tuple[list[Any], Any], new_rows: list[Any]) -> None:
-        """Store `entry`, which has `new_rows` more than its predecessor."""
-        if key not in self:
-            self._size += _ROW_OVERHEAD + len(repr(key))
-        contents = map(itemgetter(-2), new_rows)  # This is the content in a pair and in a row.
-        self._size += sum(map(str.__sizeof__, contents), len(new_rows) * _ROW_OVERHEAD)
-        if self._size > _CACHE_SIZE:
-            self.clear()
-            self._size = 0  # The latest entry is not counted, so even a huge one stays cached.
-        self[key] = entry
-
-
-class _FileMonitor:
-    """The identity of the three files that a connection opened, and its locks on them."""
-
-    _checked_state: object = None
-    _checked_mtime: object = None  # The database had this mtime at the last successful check.
-    _unsaved_wal: object = None  # This is the version of a WAL that could not be saved.
-
-    def __init__(self, path: str, is_read_only: bool = False) -> None:
-        self._path = path
-        self._directory = os.path.dirname(path)
-        self._is_read_only = is_read_only
-        self._locks: list[tuple[int, object, tuple[int, int]]] = []
-        self.shm_id, self.wal_id, self.database_id = self._file_ids = self.get_file_ids()
-
-    def get_file_ids(self) -> tuple[object, object, Any]:
-        """Return the ids of the shm file, the WAL and the database that are on disk now."""
-        shm_id, wal_id = _get_file_id(self._path + "-shm"), _get_file_id(self._path + "-wal")
-        get_fields = _get_version if self._is_read_only and not wal_id else _get_inode
-        return shm_id, wal_id, _get_file_id(self._path, get_fields)
-
-    def is_stale(self) -> bool:
-        return self.get_file_ids() != self._file_ids
-
-    def add_lock(self, file_id: object, lock_range: tuple[int, int]) -> None:
-        """Borrow a descriptor on `file_id`. Closing a new one would release the process's locks."""
-        for fd in range(_MAX_FD if file_id else 0):
-            if _get_file_id(fd) == file_id and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY:
-                return self._locks.append((fd, file_id, lock_range))
-        # SQLite reused a deleted shm file, which another connection in this process has open.
-        raise OSError(f"the WAL of {self._path} was deleted: close the other connections to it")
-
-    def renew_locks(self) -> bool:
-        """Acquire SQLite's shared locks again, and return whether the files are still the same."""
-        # POSIX releases the locks whenever this process closes the file for any purpose, as
-        # `shutil.copy` does. The next process to close would then delete the WAL.
-        mtime = None  # The database's lock is the last one.
-        for fd, file_id, lock_range in self._locks:
-            # The file may have been deleted, or its borrowed descriptor closed and reused.
-            inode, device, link_count, mtime = _get_file_id(fd, _get_status) or (None,) * 4
-            if (inode, device) != file_id or link_count == 0:
-                return False
-            if not _acquire_file_lock(fd, lock_range):
-                return False
-        # A `stat` of the WAL slows the next commit, so compare the files only if their directory
-        # has changed. A recent version can hide a change, so compare again once it has settled.
-        version = _get_file_id(self._directory, _get_version)
-        is_settled = _is_version_settled(version)
-        state = version, is_settled, is_settled or os.access(self._path + "-wal", os.F_OK)
-        if (state != self._checked_state or not self._locks) and self.is_stale():
-            return False
-        self._checked_state = state
-        self._checked_mtime = mtime
-        return True
-
-    def can_checkpoint(self) -> bool:
-        """Return whether copying this stale WAL into its database would overwrite no posts."""
-        fd = self._get_database_fd()
-        if fd is not None and os.fstat(fd).st_nlink == 0:
-            return True
-        for path in self._path, fd is not None and _get_descriptor_path(fd):
-            if path and _get_file_id(path) == self.database_id:
-                return not self._has_other_writer(path, fd)
-        if self.wal_id and _get_file_id(self._path + "-wal") == self.wal_id:
-            self._unsaved_wal = _get_file_id(self._path + "-wal", _get_version)
-        return False
-
-    def _get_database_fd(self) -> int | None:
-        fds = (fd for fd, _, _ in self._locks if _get_file_id(fd) == self.database_id)
-        return next(fds, None)
-
-    def _has_other_writer(self, path: str, fd: int | None) -> bool:
-        """Return whether another process has changed or is using this database with a new WAL."""
-        if _get_file_id(path + "-shm") == self.shm_id or not _get_file_id(path + "-wal"):
-            return False
-        if fd is None or not _acquire_file_lock(fd, _DATABASE_LOCK_RANGE, False):
-            return True
-        # A checkpoint can leave the other WAL empty, but it modifies the database.
-        return os.path.getsize(path + "-wal") > 0 or os.fstat(fd).st_mtime_ns != self._checked_mtime
-
-    def record_checkpoint(self) -> None:
-        """Prevent this connection's partial checkpoint from being taken for another's write."""
-        if (fd := self._get_database_fd()) is not None:
-            self._checked_mtime = os.fstat(fd).st_mtime_ns
-
-    def check_no_unsaved_wal(self) -> None:
-        """Raise OSError if a new connection would delete posts that could not be saved."""
-        wal_path = self._path + "-wal"
-        is_wal_left = (
-            self._unsaved_wal and _get_file_id(wal_path, _get_version) == self._unsaved_wal
-        )
-        if is_wal_left and _get_file_id(self._path) != self.database_id:
-            raise OSError(
-                f"{wal_path} may hold posts of a database that was moved or deleted. Move the "
-                "database back only if nothing has written to it since. Otherwise delete the WAL"
-            )
-
-    def check_not_replaced(self) -> None:
-        """Raise OSError if another database has the path, because it would adopt this WAL."""
-        shm_id, wal_id, database_id = self.get_file_ids()
-        if wal_id and shm_id == self.shm_id and database_id not in (None, self.database_id):
-            raise OSError(f"{self._path} was replaced, but its -wal and -shm files were not")
 
 
 class _Connection:
-    """One connection and its cache. It is used by one call at a time, and replaced when stale."""
+    """One connection and its cache. It is used by one call at a time, and replaced when stale.
 
-    is_open = _is_reusable = True
-    _insert_count = 0
-    _version: tuple[object, int] = (None, 0)
-    _checked_schema: object = None
+    "Raw" names a `sqlite3.Connection`. `uri_query` has SQLite's options for opening the file.
+    """
 
-    def __init__(self, path: str, mode: str) -> None:
+    def __init__(self, path: str, file_ids: "_FileIds", uri_query: str, may_create: bool) -> None:
+        from urllib.parse import quote
+
         self._path = path
-        self.is_read_only = mode == _READ_ONLY
-        self.monitor = _FileMonitor(path, self.is_read_only)
-        self.mode = self._prepare_files(mode, self.monitor)
-        self.raw: Connection = self._open_connection(timeout=0, isolation_level=None)
+        self._file_ids = file_ids
+        self._uri = f"file:{quote(os.fsencode(path))}?{uri_query}"
+        self._may_create = may_create
+        self._is_open = True
+        self._is_reusable = True
+        self._checked_schema_version: object = None
+
+        self._cache = _Cache()
+        self._insert_count = 0  # This connection has inserted this many rows.
+        self._data_version: object = None  # The cache is valid while this and the next are current.
+        self._other_change_count = 0  # Its changes other than inserts, such as those of `clear`.
+
+        self._raw: Connection = self._open_raw(timeout=0, isolation_level=None)
         # This closes a database in memory, but not at exit, when the program's hooks may post.
-        weakref.finalize(self, self.raw.close).atexit = False
+        weakref.finalize(self, self._raw.close).atexit = False
         try:
             self._initialize_database()
         except BaseException:
             # A WAL that existed already may belong to another program.
-            self.raw.setconfig(_NO_CHECKPOINT_ON_CLOSE, bool(self.monitor.wal_id))
-            self.raw.close()
+            self._raw.setconfig(_NO_CHECKPOINT_ON_CLOSE, bool(self._file_ids.wal))
+            self._raw.close()
             raise
 
-    def _prepare_files(self, mode: str, files: _FileMonitor) -> str:
-        """Handle any -wal or -shm file that is on disk, and return the mode to connect with."""
-        if mode == _CREATE and files.shm_id and not files.database_id:
-            with suppress(FileNotFoundError):  # A process may still use it for a moved database.
-                os.remove(self._path + "-shm")
-        # SQLite would create missing files as the read-only user, and the writer would then fail.
-        if self.is_read_only and not files.wal_id:
-            self._is_reusable = _is_version_settled(files.database_id)
-            return _IMMUTABLE
-        if self.is_read_only and not files.shm_id:
-            raise _Retry  # The writer has created the WAL, and creates the shm file next.
-        return mode
-
-    def _open_connection(self, **options: Any) -> Any:
+    def _open_raw(self, **options: Any) -> Any:
         from sqlite3 import connect
-        from urllib.parse import quote
 
-        uri = f"file:{quote(os.fsencode(self._path))}?mode={self.mode}"
         # Without the GIL, another thread's cached statement keeps the files open after `close`.
         options["cached_statements"] = 0 if "free-threading" in sys.version else 128
-        return connect(uri, check_same_thread=False, uri=True, **options)
+        return connect(self._uri, check_same_thread=False, uri=True, **options)
 
     def _initialize_database(self) -> None:
         # A scan is faster if it reuses a few page buffers, and a large post if it keeps many.
-        self.raw.executescript(_SETTINGS + "PRAGMA cache_size = 64; PRAGMA cache_spill = 500")
+        self._raw.executescript(_SETTINGS + "PRAGMA cache_size = 64; PRAGMA cache_spill = 500")
         self.check_table()
-        if self.mode == _CREATE:
-            self.raw.executescript(_SCHEMA)
-        self._validate_cache()  # This is also a read, after which a database's WAL exists.
-        if not self.is_read_only and self.run_query("PRAGMA journal_mode") == [("wal",)]:
-            self.monitor = monitor = _FileMonitor(self._path)
-            if _uses_posix_locks():
-                monitor.add_lock(monitor.shm_id, _SHM_LOCK_RANGE)
-                monitor.add_lock(monitor.database_id, _DATABASE_LOCK_RANGE)
+        if self._may_create:
+            self.create_table()
+        self._evict_outdated_cache()  # This is also a read, after which a database's WAL exists.
+
+    def create_table(self) -> None:
+        self._raw.executescript(_SCHEMA)
 
     def check_table(self) -> bool:
         """Return whether the table exists, or raise DatabaseError if it is unsuitable."""
         schema_version = self.run_query("PRAGMA schema_version")
-        if schema_version == self._checked_schema:
+        if schema_version == self._checked_schema_version:
             return True
         columns = self.run_query("PRAGMA table_info(messages)")
         if not columns:
             return False
+
         names = [name for _, name, *_ in columns[:5]]
         if names != ["id", "channel", "agent_name", "content", "created_at"]:
-            raise self.raw.DatabaseError(f"{self._path} has another program's messages table")
-        if self.mode in (_CREATE, _MEMORY):
+            raise self._raw.DatabaseError(f"{self._path} has another program's messages table")
+
+        if self._may_create:
             # SQLite assigns ids only to a primary key that needs no index. Otherwise the id of a
             # post is NULL, and no read returns it.
             *_, is_primary_key = columns[0]
             indexes = self.run_query("PRAGMA index_list(messages)")
             if not is_primary_key or any(origin == "pk" for _, _, _, origin, _ in indexes):
-                raise self.raw.DatabaseError(
+                raise self._raw.DatabaseError(
                     f"cannot write to {self._path}: messages.id must be INTEGER PRIMARY KEY"
                 )
-        self._checked_schema = schema_version
+        self._checked_schema_version = schema_version
         return True
 
-    def open_conn(self) -> Any:
-        conn_class = _make_conn_class(self.monitor if self.is_read_only else None)
-        conn = self._open_connection(timeout=_BUSY_TIMEOUT, factory=conn_class)
+    def open_conn(self, check_result: Callable[[], None] | None = None) -> Any:
+        """Open a raw connection to the same files, for `SqliteChannel.conn`."""
+        conn = self._open_raw(timeout=_BUSY_TIMEOUT, factory=_make_conn_class(check_result))
         # The last setting matters only in memory, where an open cursor would block posts.
         conn.executescript(_SETTINGS + "PRAGMA read_uncommitted = ON")
         return conn
 
-    def is_usable(self) -> bool:
-        return self.mode == _MEMORY or (self._is_reusable and self.monitor.renew_locks())
+    def is_stale(self) -> bool:
+        return _get_file_ids(self._path) != self._file_ids
+
+    def revalidate_files(self) -> bool:
+        """Renew this connection's file locks, if it has any, and return whether it can be used."""
+        return self._is_reusable and not self.is_stale()
+
+    def run_query(self, sql: str, *parameters: object) -> list[Any]:
+        return _fetch_uninterrupted(self._raw, sql, parameters)
+
+    def stream_query(self, sql: str, *parameters: object) -> Iterator[Any]:
+        """Iterate over one snapshot of the result, without holding it in memory."""
+        return self._raw.execute(sql, parameters)
+
+    def insert_rows(self, rows: list[_NewRow]) -> bool:
+        """Commit `rows` atomically, and return whether the files are still valid."""
+        self.check_table()
+        if len(rows) == 1:
+            cursor = self._raw.execute(_INSERT, rows[0])  # One statement commits by itself.
+        else:
+            cursor = _commit_uninterrupted(self._raw, _INSERT, rows)
+        self._insert_count += cursor.rowcount
+        return self.revalidate_files()
+
+    def delete_rows(self, name: str) -> bool:
+        """Delete the conversation `name`, and return whether the files are still valid."""
+        self._raw.execute(_DELETE, (name,))
+        return self.revalidate_files()
+
+    def list_names(self) -> list[str]:
+        rows = self.run_query(_SELECT_NAMES) if self.check_table() else []
+        return [name for (name,) in rows]
+
+    def read_conversation(self, name: str) -> list[Any]:
+        """Return the rows of `name` if they are cached. Otherwise return pairs, which is faster."""
+        if (name, None, _NO_LIMIT) in self._cache and not self._evict_outdated_cache():
+            return self.read_rows(name, None, _NO_LIMIT)
+        return self._read_cached(_SELECT_PAIRS, (name,), add, _PAIR_CONTENT)
+
+    def read_rows(self, name: str, agent_name: str | None, limit: int) -> _Rows:
+        """Return the latest `limit` rows of `agent_name` in the conversation `name`."""
+
+        def append_rows(rows: _Rows, newest_first: _Rows) -> _Rows:
+            return _filter_rows(rows + newest_first[::-1], None, limit)
+
+        if agent_name is None and limit == _NO_LIMIT:
+            self._cache.pop((name,), None)  # The rows replace the pairs, so that there is one copy.
+        return self._read_cached(_SELECT_ROWS, (name, agent_name, limit), append_rows, _CONTENT)
+
+    def _read_cached(
+        self,
+        sql: str,
+        parameters: tuple[object, ...],
+        append_rows: Callable[[list[Any], list[Any]], list[Any]],
+        content_index: int,
+    ) -> list[Any]:
+        """Return the result of `sql`. If it is cached, read only the rows inserted since then."""
+        rows, insert_count = self._cache.get(parameters, ([], None))
+        new_count = _NO_LIMIT if insert_count is None else self._insert_count - insert_count
+        new_rows = self.run_query(sql, new_count, *parameters) if new_count else []
+
+        # Check afterwards, because another connection can commit just before the query.
+        was_outdated = self._evict_outdated_cache()
+        if was_outdated and insert_count is not None:
+            return self._read_cached(sql, parameters, append_rows, content_index)
+
+        if new_rows:
+            rows = append_rows(rows, new_rows)
+        if new_count and not was_outdated:
+            self._cache.set_entry(parameters, (rows, self._insert_count), new_rows, content_index)
+        return rows
+
+    def _evict_outdated_cache(self) -> bool:
+        """Evict everything, and return True, after any change but this connection's inserts."""
+        data_version = self.run_query(_DATA_VERSION)
+        other_change_count = self._raw.total_changes - self._insert_count
+        if data_version == self._data_version and other_change_count == self._other_change_count:
+            return False
+
+        self._cache = _Cache()
+        self._data_version = data_version
+        self._other_change_count = other_change_count
+        return True
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_reusable = False
+            self.close_raw(self._raw)  # If this raises, the next call tries again.
+            self._is_open = False
+
+    def close_raw(self, raw: Connection) -> None:
+        """Close this object's raw connection, or one that `open_conn` returned."""
+        raw.close()
+
+
+class _WritableConnection(_Connection):
+    """A connection that notices when its files are moved or deleted, and then saves its posts."""
+
+    def __init__(self, path: str, may_create: bool, is_in_memory: bool) -> None:
+        self._directory = os.path.dirname(path)
+        self._is_in_memory = is_in_memory
+        # Only a database in WAL mode has these locks, and only where SQLite uses POSIX locks.
+        self._shm_lock: _BorrowedLock | None = None
+        self._database_lock: _BorrowedLock | None = None
+        # These two are as they were at the last successful `revalidate_files`.
+        self._checked_directory: object = None
+        self._checked_mtime: int | None = None
+        self._unsaved_wal_version: object = None
+
+        file_ids = _get_file_ids(path)
+        if may_create and file_ids.shm and not file_ids.database:
+            with suppress(FileNotFoundError):  # A process may still use it for a moved database.
+                os.remove(path + "-shm")
+
+        uri_query = "mode=rwc" if may_create else "mode=rw"
+        if is_in_memory:
+            uri_query = "mode=memory&cache=shared"  # This lets `conn` open the same database.
+        super().__init__(path, file_ids, uri_query, may_create)
+
+    def _initialize_database(self) -> None:
+        super()._initialize_database()
+        if self.run_query("PRAGMA journal_mode") == [("wal",)]:
+            self._file_ids = ids = _get_file_ids(self._path)  # All three files exist by now.
+            if _uses_posix_locks():
+                self._shm_lock = _BorrowedLock(self._path, ids.shm, _SHM_LOCK_RANGE)
+                self._database_lock = _BorrowedLock(self._path, ids.database, _DATABASE_LOCK_RANGE)
+
+    def revalidate_files(self) -> bool:
+        """Acquire SQLite's shared locks again, and return whether the files are still the same."""
+        if self._is_in_memory:
+            return True
+        if not (self._shm_lock and self._database_lock):
+            return super().revalidate_files()
+
+        # POSIX releases the locks whenever this process closes the file for any purpose, as
+        # `shutil.copy` does. The next process to close would then delete the WAL.
+        status = (
+            self._is_reusable and self._shm_lock.renew_lock() and self._database_lock.renew_lock()
+        )
+        if not status:
+            return False
+
+        # A `stat` of the WAL slows the next commit, so compare the files only if their directory
+        # has changed. A recent version can hide a change, so compare again once it has settled.
+        # Until then, probe for a deleted WAL, which is cheaper than comparing all three files.
+        version = _get_file_version(self._directory)
+        is_settled = _is_version_settled(version)
+        may_have_wal = is_settled or os.access(self._path + "-wal", os.F_OK)
+        directory_state = version, is_settled, may_have_wal
+        if directory_state != self._checked_directory and self.is_stale():
+            return False
+
+        self._checked_directory = directory_state
+        self._checked_mtime = status.st_mtime_ns
+        return True
+
+    def check_not_replaced(self) -> None:
+        """Raise OSError if another database has the path, because it would adopt this WAL."""
+        ids = _get_file_ids(self._path)
+        is_replaced = ids.database not in (None, self._file_ids.database)
+        if self._is_open and is_replaced and ids.wal and ids.shm == self._file_ids.shm:
+            raise OSError(f"{self._path} was replaced, but its -wal and -shm files were not")
+
+    def check_no_unsaved_wal(self) -> None:
+        """Raise OSError if `close` left posts in the WAL, which a new database would delete."""
+        wal_version = _get_file_version(self._path + "-wal")
+        is_moved_back = _get_file_id(self._path) == self._file_ids.database
+        if wal_version and wal_version == self._unsaved_wal_version and not is_moved_back:
+            raise OSError(
+                f"{self._path}-wal may hold posts of a database that was moved or deleted. "
+                "Move the database back only if nothing has written to it since. "
+                "Otherwise delete the WAL"
+            )
+
+    def close(self) -> None:
+        if not self._is_in_memory:  # Closing would erase it.
+            super().close()
+
+    def close_raw(self, raw: Connection) -> None:
+        if self.is_stale():
+            # SQLite's checkpoint would skip a moved database, or overwrite another writer's data.
+            with suppress(raw.Error):
+                raw.setconfig(_NO_CHECKPOINT_ON_CLOSE, True)
+                raw.row_factory = None  # The user may have set one on `conn`.
+                self._save_stale_wal(raw)
+        raw.close()
+
+    def _save_stale_wal(self, raw: Connection) -> None:
+        """Copy the posts in this stale WAL to their database, unless that could overwrite others.
+
+        `raw` still has both files open, so a checkpoint reaches them wherever they are now.
+
+        1. The database was deleted. There is nothing to overwrite, so continue with case 4.
+        2. It was moved to an unknown path, where another writer could not be detected. Leave the
+           files as they are. While the WAL is at the old path, `check_no_unsaved_wal` raises.
+        3. Another process has used it with a new WAL. Its posts take precedence, so do nothing.
+        4. Another process has committed to this WAL, which is still at the path, and so is a
+           database. The pages may belong to a replacement of this one, so do nothing.
+        5. Otherwise run a checkpoint. If an old read blocks that, start again, for up to 30 s.
+        """
+        deadline = _compute_deadline(_BUSY_TIMEOUT)
+        while True:
+            ids = _get_file_ids(self._path)
+            status = self._database_lock and self._database_lock.stat_file()
+            if not (status and status.st_nlink == 0):  # Case 1
+                database_path = self._find_database()
+                if database_path is None:  # Case 2
+                    if ids.wal == self._file_ids.wal:
+                        self._unsaved_wal_version = _get_file_version(self._path + "-wal")
+                    return
+                if self._has_other_writer(database_path):  # Case 3
+                    return
+
+            is_shm_in_place = ids.shm == self._file_ids.shm
+            if is_shm_in_place and ids.wal and ids.database:  # Case 4
+                has_other_commit = self.run_query(_DATA_VERSION) != self._data_version
+                if has_other_commit:
+                    return
+
+            # Case 5. Empty the WAL, so that no later database at this path adopts the posts. But
+            # if the shm file has changed, such a database may be using the WAL already.
+            if self._run_checkpoint(raw, "TRUNCATE" if is_shm_in_place else "FULL"):
+                return
+            if time.monotonic() > deadline:  # Stay open, so that a later call can finish the copy.
+                raise OSError(f"a reader blocks saving {self._path}-wal to its moved database")
+            time.sleep(_BUSY_INTERVAL)
+
+    def _find_database(self) -> str | None:
+        """Return the path that this connection's database has now, or None if it is unknown."""
+        for path in self._path, self._database_lock and self._database_lock.get_path():
+            if path and _get_file_id(path) == self._file_ids.database:
+                return path
+        return None
+
+    def _has_other_writer(self, path: str) -> bool:
+        """Return whether another process may have changed the database at `path` with a new WAL."""
+        if _get_file_id(path + "-shm") == self._file_ids.shm or not _stat_file(path + "-wal"):
+            return False
+        # An exclusive lock fails while another process has the database open.
+        status = self._database_lock and self._database_lock.renew_lock(is_shared=False)
+        if not status:
+            return True
+        # A checkpoint can leave the new WAL empty, but it modifies the database.
+        return (
+            os.path.getsize(path + "-wal") > 0 or os.stat(path).st_mtime_ns != self._checked_mtime
+        )
+
+    def _run_checkpoint(self, raw: Connection, mode: str) -> bool:
+        """Copy as much of the WAL into the database as possible, and return whether that is all."""
+        [(is_busy, page_count, copied_count)] = raw.execute(f"PRAGMA wal_checkpoint({mode})")
+        if status := self._database_lock and self._database_lock.stat_file():
+            self._checked_mtime = status.st_mtime_ns  # This change is not another writer's.
+        return not is_busy or bool(0 <= page_count == copied_count)
+
+
+class _ReadOnlyConnection(_Connection):
+    """A connection that creates no -wal or -shm file, which the writer could then not open.
+
+    Without a WAL, it opens the database as immutable. SQLite then acquires no locks and detects no
+    changes, so each result is checked against the database's version.
+    """
+
+    def __init__(self, path: str) -> None:
+        file_ids = _get_file_ids(path)
+        if file_ids.wal and not file_ids.shm:
+            raise _Retry  # The writer has created the WAL, and creates the shm file next.
+        self._is_immutable = not file_ids.wal
+        self._version = _get_file_version(path)
+        # A write could leave a recent version unchanged, so that is trusted for only one call.
+        is_reusable = not self._is_immutable or _is_version_settled(self._version)
+
+        uri_query = "mode=ro&immutable=1" if self._is_immutable else "mode=ro"
+        super().__init__(path, file_ids, uri_query, may_create=False)
+        self._is_reusable = is_reusable
+
+    def is_stale(self) -> bool:
+        if not self._is_immutable:
+            return super().is_stale()
+        has_wal = _stat_file(self._path + "-wal") is not None
+        return has_wal or _get_file_version(self._path) != self._version
 
     def run_query(self, sql: str, *parameters: object) -> list[Any]:
         try:
-            # `map` runs no bytecode between its steps, so no signal handler or finalizer can post
-            # while the statement holds a lock.
-            (rows,) = map(list, starmap(self.raw.execute, [(sql, parameters)]))
-        except self.raw.Error:  # In `finally`, _Retry could replace a KeyboardInterrupt.
+            rows = super().run_query(sql, *parameters)
+        except self._raw.Error:  # In `finally`, _Retry could replace a KeyboardInterrupt.
             self._check_snapshot()
             raise
         self._check_snapshot()
         return rows
 
     def _check_snapshot(self) -> None:
-        if self.mode == _IMMUTABLE and self.monitor.is_stale():
+        if self._is_immutable and self.is_stale():
             raise _Retry  # A writer has appeared, so the result may be outdated or inconsistent.
 
-    def commit_rows(self, sql: str, rows: list[Any]) -> bool:
-        """Execute `sql` for all `rows` atomically, and return whether the files are still valid."""
-        if sql == _INSERT:
-            self.check_table()
-        if len(rows) == 1:
-            cursor = self.raw.execute(sql, rows[0])
-        else:
-            begin = partial(self.raw.execute, "BEGIN")
-            steps: list[Any] = [begin, partial(self.raw.executemany, sql, rows), self.raw.commit]
-            with self.raw:  # This rolls back on error. `map` is for the reason in `run_query`.
-                _, cursor, _ = map(call, steps)
-        if sql == _INSERT:
-            self._insert_count += cursor.rowcount
-        return self.is_usable()
+    def stream_query(self, sql: str, *parameters: object) -> Iterator[Any]:
+        if not self._is_immutable:
+            return super().stream_query(sql, *parameters)
+        # A writer could invalidate the read midway, and rows that were used cannot be retried.
+        self.run_query(f"CREATE TEMP TABLE snapshot AS {sql}", *parameters)
+        return super().stream_query("SELECT * FROM snapshot")
 
-    def select_conversation(self, name: str) -> list[Any]:
-        """Return the rows of `name` if they are cached with ids, and otherwise its pairs."""
-        if (name, None, _NO_LIMIT) in self._cache and self._validate_cache():
-            return self.select_rows(_SELECT_ROWS, name, None, _NO_LIMIT)
-        return self.select_rows(_SELECT_PAIRS, name)
+    def open_conn(self, check_result: Callable[[], None] | None = None) -> Any:
+        return super().open_conn(self._check_conn_result)
 
-    def select_rows(self, sql: str, *parameters: Any) -> list[Any]:
-        """Return the result of `sql` oldest first, reading only the rows that the cache lacks."""
-        if parameters[1:] == (None, _NO_LIMIT):  # These rows replace the pairs, to keep one copy.
-            self._cache.pop(parameters[:1], None)
-        rows, insert_count = self._cache.get(parameters, ([], None))
-        new_count = _NO_LIMIT if insert_count is None else self._insert_count - insert_count
-        new_rows = self.run_query(sql, new_count, *parameters) if new_count else []
-        # Validate afterwards, because another connection can commit just before the query.
-        is_valid = self._validate_cache()
-        if not is_valid and insert_count is not None:
-            return self.select_rows(sql, *parameters)
-        if sql == _SELECT_PAIRS:
-            rows = rows + new_rows
-        elif new_rows:  # `_SELECT_ROWS` returns the newest row first, and ends with a limit.
-            rows = _filter_rows(rows + new_rows[::-1], None, parameters[-1])
-        if is_valid and new_count:
-            self._cache.set_entry(parameters, (rows, self._insert_count), new_rows)
-        return rows
-
-    def _validate_cache(self) -> bool:
-        """Return whether only this connection's inserts have changed rows, or else evict all."""
-        version = self.run_query(_DATA_VERSION), self.raw.total_changes - self._insert_count
-        if version == self._version:
-            return True
-        self._cache = _Cache()
-        self._version = version
-        return False
-
-    def list_names(self) -> list[str]:
-        rows = self.run_query(_SELECT_NAMES) if self.check_table() else []
-        return [name for (name,) in rows]
-
-    def close(self) -> None:
-        if self.is_open and self.mode != _MEMORY:  # Closing would erase a database in memory.
-            self._is_reusable = False
-            self.close_connection(self.raw)
-            self.is_open = False
-
-    def close_connection(self, connection: Connection) -> None:
-        if not self.is_read_only and self.monitor.is_stale():
-            # SQLite's checkpoint would skip a moved database, or overwrite another writer's data.
-            with suppress(connection.Error):
-                connection.setconfig(_NO_CHECKPOINT_ON_CLOSE, True)
-                self._save_stale_wal(connection)
-        connection.close()
-
-    def _save_stale_wal(self, connection: Connection) -> None:
-        """Copy the WAL's posts to their database, unless another writer has been detected."""
-        connection.row_factory = None  # The user may have set one on `conn`.
-        deadline = _compute_deadline(_BUSY_TIMEOUT)
-        while self.monitor.can_checkpoint():
-            shm_id, wal_id, database_id = self.monitor.get_file_ids()
-            # A later database at this path must not adopt the posts, but may already use the WAL.
-            mode = "TRUNCATE" if shm_id == self.monitor.shm_id else "FULL"
-            is_replaced = mode == "TRUNCATE" and wal_id and database_id
-            if is_replaced and self.run_query(_DATA_VERSION) != self._version[0]:
-                return  # Another writer may have used this shm file with the replacement file.
-            [(is_busy, total, copied)] = connection.execute(f"PRAGMA wal_checkpoint({mode})")
-            self.monitor.record_checkpoint()
-            if not is_busy or 0 <= total == copied:
-                return
-            if time.monotonic() > deadline:  # Stay open, so that a later call can finish the copy.
-                raise OSError(f"a reader blocks saving {self._path}-wal to its moved database")
-            time.sleep(_BUSY_INTERVAL)
+    def _check_conn_result(self) -> None:
+        if self.is_stale():  # `conn` holds no file lock, and its queries cannot be retried.
+            raise self._raw.OperationalError("the file has changed: read `conn` again")
 
 
-class _Database:
-    """The state that the channels of one process share for one file. It is thread-safe."""
+def _fetch_uninterrupted(raw: Connection, sql: str, parameters: tuple[object, ...]) -> list[Any]:
+    """Return `list(raw.execute(sql, parameters))`, with no bytecode between the two calls.
 
-    _connection: _Connection | None = None
-    _is_in_call = False
-
-    def __init__(self, path: str, mode: str) -> None:
-        self._path = path
-        self._mode = mode
-        self._lock = threading.RLock()  # It guards `_connection`, `_is_in_call` and `_conns`.
-        self._queue: list[SimpleNamespace] = []
-        self._holders: set[object] = set()
-        self._conns: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        if self._mode == _MEMORY:
-            raise TypeError("a ':memory:' channel cannot be pickled: give it a path")
-        return _get_database, (self._path, self._mode)
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def call_function[T](self, function: Callable[..., T], *arguments: object) -> T:
-        """Return `function(connection, *arguments)`, and retry while the database is locked."""
-        # SQLite's own busy handler can starve a writer, and is ignored when switching to WAL mode.
-        deadline = _compute_deadline(_BUSY_TIMEOUT)
-        while time.monotonic() < deadline:
-            try:
-                # Acquire with a timeout: an interrupted thread may never release the lock.
-                return _call_with_lock(  # type: ignore[no-any-return]
-                    self._lock, self._call_once, function, arguments, timeout=_THREAD_TIMEOUT
-                )
-            except _Retry:
-                pass
-            except Exception as error:
-                error_name = getattr(error, "sqlite_errorname", "")
-                if not re.match(_BUSY_ERROR_PATTERN, error_name):
-                    if error_name:
-                        has_directory = _get_file_id(os.path.dirname(self._path) or ".")
-                        cause = "" if has_directory else " (its directory is missing)"
-                        error.args = (f"{error}: {self._path}{cause}",)
-                    raise
-            time.sleep(_BUSY_INTERVAL)  # The lock is free meanwhile, so reads continue.
-        from sqlite3 import SQLITE_BUSY, OperationalError
-
-        busy_error = OperationalError(
-            f"database is locked: another writer held {self._path} for {_BUSY_TIMEOUT} s. "
-            "If that is an open transaction on `conn`, commit it. "
-            "A read-only user also gets this error if there is a -wal file but no -shm file"
-        )
-        busy_error.sqlite_errorcode = SQLITE_BUSY
-        busy_error.sqlite_errorname = "SQLITE_BUSY"
-        raise busy_error
-
-    def _call_once(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
-        if self._is_in_call:
-            # A reentrant call, from a signal handler or finalizer, uses a temporary connection.
-            return _Database(self._path, self._mode).call_function(function, *arguments)
-        try:
-            self._is_in_call = True
-            connection = self._connection
-            if connection and not connection.is_read_only and connection.is_usable():
-                return function(connection, *arguments)
-            if _is_read_only(self._path, self._mode):
-                return self._call_read_only(function, arguments)
-            if connection and connection.is_open and not connection.is_read_only:
-                connection.monitor.check_not_replaced()
-            self._close_connection()
-            if connection:
-                connection.monitor.check_no_unsaved_wal()
-            self._connection = connection = _Connection(self._path, self._mode)
-            if not connection.is_usable():
-                raise _Retry
-            return function(connection, *arguments)
-        finally:
-            self._is_in_call = False
-            self.release_reference()
-
-    def _call_read_only(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
-        """Call `function` under SQLite's shared lock, so a WAL can appear but not disappear."""
-        with open(self._path, "rb") as file:
-            is_locked = _acquire_file_lock(file, _DATABASE_LOCK_RANGE)
-            if not (is_locked and self._connection and self._connection.is_usable()):
-                self._close_connection()  # This releases the lock.
-                if not _acquire_file_lock(file, _DATABASE_LOCK_RANGE):
-                    raise _Retry
-                self._connection = _Connection(self._path, _READ_ONLY)
-            return function(self._connection, *arguments)
-
-    def call_write(self, function: Callable[..., bool], *arguments: object) -> None:
-        if not self.call_function(function, *arguments):
-            raise OSError(f"{self._path} or its WAL was removed during a write, which may be lost")
-
-    def insert_rows(self, rows: list[Any]) -> None:
-        """Insert `rows`. Concurrent threads share one commit, and so one sync to disk."""
-        # KeyboardInterrupt is raised only in the main thread. Just after a shared commit, it would
-        # make the other threads commit their rows again. So the main thread commits alone.
-        if threading.current_thread() is threading.main_thread():
-            return self.call_write(_Connection.commit_rows, _INSERT, rows)
-        post = SimpleNamespace(rows=rows, result=None, pending=threading.Lock())
-        post.pending.acquire()  # The committing thread releases this. An Event would be slower.
-        try:
-            self._queue.append(post)
-            if next(iter(self._queue), None) is not post:
-                # The first post's thread commits the queue, unless it is interrupted.
-                post.pending.acquire(timeout=_THREAD_TIMEOUT)
-            if not post.result:
-                self.call_write(self._commit_queue, post)
-        finally:
-            post.rows = []  # If this call failed, a later commit must not store the rows.
-
-    def _commit_queue(self, connection: _Connection, own_post: SimpleNamespace) -> bool:
-        batch: list[SimpleNamespace] = []
-        with suppress(IndexError):
-            while True:  # With atomic pops, a reentrant call cannot put a post in two batches.
-                batch.append(self._queue.pop(0))
-        # If the shared commit fails, each thread commits alone and receives only its own error.
-        with suppress(Exception):
-            result = connection.commit_rows(_INSERT, [row for post in batch for row in post.rows])
-            for post in batch:
-                post.result = result
-        for post in batch:
-            post.pending.release()
-        result = own_post.result
-        return connection.commit_rows(_INSERT, own_post.rows) if result is None else result
-
-    def create_backup(self, target: str) -> None:
-        if self._mode == _MEMORY:
-            return self.call_function(_copy_database, target, 0o666)
-        source = _get_database(self._path, _EXISTING, is_for_backup=True)
-        # Other users get no more access to the copy than they have to the original.
-        source.call_function(_copy_database, target, os.stat(self._path).st_mode | 0o600)
-
-    def acquire_reference(self, connection: _Connection, holder: int) -> None:
-        """Keep the connection open for `holder`, and recreate the table if it was dropped."""
-        if self._mode != _EXISTING and not connection.check_table():
-            connection.raw.executescript(_SCHEMA)
-        self._holders.add(holder)
-
-    def release_reference(self, holder: int | None = None, timeout: float = -1) -> None:
-        """Release the reference of `holder`, and close the connection if none remains."""
-        self._holders.discard(holder)
-        if not (self._holders or self._is_in_call):  # Closing it during a call could crash Python.
-            with suppress(_Retry):  # A call or a fork has the lock, and closes the connection.
-                _call_with_lock(self._lock, self._close_connection, timeout=timeout)
-
-    def _close_connection(self) -> None:
-        if connection := self._connection:
-            if self._conns and connection.monitor.is_stale():
-                for handle in list(self._conns):
-                    self.close_conn(handle)
-            connection.close()
-
-    def get_conn(self, connection: _Connection, handle: object) -> Any:
-        return self._conns.get(handle) or self._conns.setdefault(handle, connection.open_conn())
-
-    def close_conn(self, handle: object) -> None:
-        def close_locked() -> None:
-            if (conn := self._conns.pop(handle, None)) and self._connection:
-                _call_with_lock(conn.lock, self._connection.close_connection, conn)
-
-        if handle in self._conns:
-            _call_with_lock(self._lock, close_locked)
-
-    def prepare_fork(self, hold_lock: Callable[[Any], None]) -> None:
-        """Wait for every thread to leave SQLite, and close the connection."""
-        hold_lock(self._lock)
-        self._close_connection()
-        for conn in self._conns.values():  # Closing one would roll back the user's transaction.
-            hold_lock(conn.lock)
-
-    def reset_after_fork(self) -> None:
-        self._queue = []  # The parent commits these posts.
-        for handle, conn in list(self._conns.items()):
-            with suppress(conn.ProgrammingError):  # The user may have closed it.
-                if conn.in_transaction:
-                    # Closing it would erase the parent's uncommitted pages from the shm file.
-                    _inherited_conns.append(self._conns.pop(handle))
-            self.close_conn(handle)
+    Signal handlers and finalizers run only between bytecodes. If one posted while this statement
+    held a lock, it would wait for a statement that cannot continue.
+    """
+    (rows,) = map(list, starmap(raw.execute, [(sql, parameters)]))
+    return rows
 
 
-class _Handle:
-    """One channel's reference to a database. A deep copy or a pickle is another reference."""
+def _commit_uninterrupted(raw: Connection, sql: str, rows: list[_NewRow]) -> "Cursor":
+    """Execute `sql` for all `rows` in one transaction, with no bytecode between its steps.
 
-    def __init__(self, database: _Database) -> None:
-        self._database: _Database | None = database
-        # An unclosed channel is released when it is collected, or at exit. It remains usable even
-        # then, because the `__del__` of the object that owns it may still post.
-        # The collector can run in a thread that holds another file's lock, so it must not block.
-        release = partial(database.release_reference, id(self), timeout=_THREAD_TIMEOUT)
-        self._finalizer = weakref.finalize(self, release)
-        database.call_function(database.acquire_reference, id(self))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _Handle, (self.database,)
-
-    @property
-    def database(self) -> _Database:
-        if database := self._database:
-            return database
-        from sqlite3 import ProgrammingError
-
-        raise ProgrammingError("the channel is closed")
-
-    def close(self) -> None:
-        if database := self._database:
-            self._database = None
-            database.close_conn(self)
-            # Calling the finalizer would do nothing once the exit hook of `weakref` has run.
-            if self._finalizer.detach():  # Otherwise it has already released the reference.
-                database.release_reference(id(self))
+    A signal handler or finalizer that posted midway would wait for its own thread's write lock.
+    """
+    steps: list[Any] = [
+        partial(raw.execute, "BEGIN"),
+        partial(raw.executemany, sql, rows),
+        raw.commit,
+    ]
+    with raw:  # This rolls back on error.
+        _, cursor, _ = map(call, steps)
+    return cursor  # type: ignore[no-any-return]
 
 
-_databases: weakref.WeakValueDictionary[object, _Database] = weakref.WeakValueDictionary()
-_databases_lock = threading.RLock()  # A fork holds this, so that no database is added meanwhile.
+_CACHE_SIZE = 128_000_000
+_ROW_OVERHEAD = 420  # These are the bytes that a row or a cache entry takes beyond its content.
+
+type _CacheEntry = tuple[list[Any], Any]  # These are rows, and the state that the owner needs.
 
 
-def _get_database(path: str, mode: str, is_for_backup: bool = False) -> _Database:
-    """Return the shared object for `path` and `mode`. Backups use another, to block no posts."""
-    if path.startswith("file:"):
-        raise ValueError("path must be a file's path or ':memory:', not a file: URI")
-    if path == ":memory:":
-        path, mode = os.urandom(16).hex(), _MEMORY
-    else:
-        path = _resolve_path(path)
-    key: object = path, mode, is_for_backup
-    if database := _databases.get(key):
-        return database
-    if not _has_access(path, os.W_OK) and _has_access(path, os.R_OK):
-        key = path  # Each read-only call releases the process's locks, so none may overlap.
-    return _call_with_lock(_databases_lock, _databases.setdefault, key, _Database(path, mode))
+class _Cache(dict[object, _CacheEntry]):
+    """Results by query. At the size limit, every entry but the latest is evicted."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def set_entry(
+        self, key: object, entry: _CacheEntry, new_rows: list[Any], content_index: int
+    ) -> None:
+        """Store `entry`, which has `new_rows` more than its predecessor."""
+        if key not in self:
+            self._size += _ROW_OVERHEAD + len(repr(key))
+        contents = map(itemgetter(content_index), new_rows)
+        self._size += sum(map(str.__sizeof__, contents)) + len(new_rows) * _ROW_OVERHEAD
+
+        if self._size > _CACHE_SIZE:
+            self.clear()
+            self._size = 0  # The latest entry is not counted, so even a huge one stays cached.
+        self[key] = entry
 
 
-def _make_conn_class(monitor: _FileMonitor | None) -> type:
-    """Return a class for one `conn`. Its `lock` makes a fork or a close wait for a query."""
+_CURSOR_METHODS = "execute executemany executescript fetchone fetchmany fetchall __next__"
+_CONNECTION_METHODS = "executemany executescript commit rollback backup close __exit__"
+
+
+def _make_conn_class(check_result: Callable[[], None] | None) -> type:
+    """Return a class for one `conn`. Its `lock` makes a fork or a close wait for a query.
+
+    `check_result` is called after each method but `close`, and raises to reject the result.
+    """
     import sqlite3
 
     def wrap_method(method: Callable[..., object]) -> object:
         def call_method(*arguments: object, **options: object) -> object:
             try:
                 return _call_with_lock(Conn.lock, partial(method, *arguments, **options))
-            finally:  # A read-only user's `conn` has no file lock, so the result may be stale.
-                if monitor and method.__name__ != "close" and monitor.is_stale():
-                    raise sqlite3.OperationalError("the file has changed: read `conn` again")
+            finally:
+                if check_result and method.__name__ != "close":
+                    check_result()
 
         return call_method
 
@@ -1418,116 +1596,72 @@ def _make_conn_class(monitor: _FileMonitor | None) -> type:
     return Conn
 
 
-def _copy_database(connection: _Connection, target: str, permissions: int) -> None:
-    """Write a copy without a WAL to a temporary file, and name it `target` once it is synced."""
-    # SQLite would apply a WAL or journal that remains from an earlier database to the copy.
-    for path in target, target + "-wal", target + "-shm", target + "-journal":
-        if _get_file_id(path):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
-    temporary_path = f"{target}.{os.urandom(4).hex()}.part"
-    try:
-        with open(temporary_path, "xb", opener=partial(os.open, mode=permissions)) as file:
-            connection.run_query("VACUUM INTO ?", temporary_path)
-            os.fsync(file)
-        _link_exclusively(temporary_path, target)
-        _sync_directory(os.path.dirname(target))
-    except connection.raw.Error as error:  # A full disk, for example, is the target's.
-        error.args = (f"{error} while writing the backup {target} from",)
-        raise
-    finally:
-        for path in temporary_path, temporary_path + "-journal":
-            with suppress(FileNotFoundError):
-                os.remove(path)
+# Files
+
+type _FileId = tuple[int, int]  # These are the inode and the device, which a move does not change.
+type _FileVersion = tuple[float, float, int]  # These are the mtime, the ctime and the inode.
+type _LockRange = tuple[int, int]  # These are the length and the offset.
+
+# The file format defines the bytes that SQLite's shared locks cover.
+_SHM_LOCK_RANGE = 1, 128
+_DATABASE_LOCK_RANGE = 510, 0x40000002
+_MAX_FD = 1_048_576
+_FINE_MTIME_RESOLUTION = 0.02  # A modern file system's clock advances with the kernel's timer.
+_COARSE_MTIME_RESOLUTION = 2  # Others record whole seconds, and FAT only even ones.
 
 
-def _link_exclusively(source: str, target: str) -> None:
-    """Make `source` available as `target`, or raise FileExistsError. A rename would overwrite."""
-    if hasattr(os, "link"):
+class _FileIds(NamedTuple):
+    """The identity of a database's three files. A missing one is None."""
+
+    shm: _FileId | None
+    wal: _FileId | None
+    database: _FileId | None
+
+
+class _BorrowedLock:
+    """SQLite's shared lock on one file, through a descriptor that is open already.
+
+    The descriptor is borrowed, because closing a new one would release the process's locks.
+    """
+
+    def __init__(self, database_path: str, file_id: _FileId | None, lock_range: _LockRange) -> None:
+        self._file_id = file_id
+        self._lock_range = lock_range
+        for fd in range(_MAX_FD if file_id else 0):
+            if _get_file_id(fd) == file_id and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_WRONLY:
+                self._fd = fd
+                return
+        # SQLite reused a deleted shm file, which another connection in this process has open.
+        raise OSError(f"the WAL of {database_path} was deleted: close the other connections to it")
+
+    def stat_file(self) -> os.stat_result | None:
+        """Return the file's status, or None if the descriptor has been closed or reused."""
+        status = _stat_file(self._fd)
+        return status if status and (status.st_ino, status.st_dev) == self._file_id else None
+
+    def renew_lock(self, is_shared: bool = True) -> os.stat_result | None:
+        """Acquire the lock and return the file's status. Return None if it fails or is deleted."""
+        status = self.stat_file()
+        if status and status.st_nlink and _acquire_file_lock(self._fd, self._lock_range, is_shared):
+            return status
+        return None
+
+    def get_path(self) -> str | None:
+        """Return the descriptor's current path, if the system reports it."""
         with _suppress_os_error():
-            return os.link(source, target)
-    open(target, "xb").close()  # FAT and Android have no links, so reserve the name first.
-    os.replace(source, target)
-
-
-def _sync_directory(path: str) -> None:
-    """Write the directory's entries to disk, which syncing a file does not do."""
-    with suppress(PermissionError):  # Windows cannot open a directory.
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network shares cannot.
-                raise
-        finally:
-            os.close(fd)
-
-
-def _get_file_id(file: _Path | int, get_fields: Callable[[Any], object] = _get_inode) -> Any:
-    """Return the fields that identify a path or descriptor, or None if the file is missing."""
-    try:
-        return get_fields(os.stat(file))
-    except TimeoutError:  # Each call runs this several times, and `_suppress_os_error` is slow.
-        raise
-    except OSError:
+            if command := getattr(fcntl, "F_GETPATH", None):  # macOS has this in place of /proc.
+                path, _, _ = fcntl.fcntl(self._fd, command, bytes(1024)).partition(b"\0")
+                return os.fsdecode(path)
+            return os.readlink(f"/proc/self/fd/{self._fd}")
         return None
 
 
-def _is_version_settled(version: Any) -> bool:
-    """Return whether any change must alter `version`. A file system's clock advances in steps."""
-    return bool(version and time.time() - version[0] > (0.02 if version[0] % 1 else 2))
-
-
-def _resolve_path(path: str) -> str:
-    """Return `path` without symbolic links, in a form that remains valid after a chdir."""
-    try:
-        return os.path.realpath(path, strict=os.path.ALLOW_MISSING)
-    except TimeoutError:  # Unless it is strict, `realpath` suppresses this too.
-        raise
-    except OSError:  # SQLite reports an inaccessible path.
-        return os.path.abspath(path)
-
-
-def _get_descriptor_path(fd: int) -> str | None:
-    """Return the current path of an open file, if the system reports it."""
-    with _suppress_os_error():
-        if command := getattr(fcntl, "F_GETPATH", None):  # macOS has this in place of /proc.
-            return os.fsdecode(fcntl.fcntl(fd, command, bytes(1024)).partition(b"\0")[0])
-        return os.readlink(f"/proc/self/fd/{fd}")
-    return None
-
-
-def _has_access(path: str, mode: int) -> bool:
-    return os.access(path, mode, effective_ids=os.access in os.supports_effective_ids)
-
-
-def _is_read_only(path: str, mode: str) -> bool:
-    """Return whether this process can read the database at `path`, but not write it safely."""
-    if not _has_access(path, os.R_OK):  # Test this first: another process may be creating it.
-        return False
-    if not _has_access(path, os.W_OK):
-        return True
-    if _is_mount_point(path):
-        # The host and the container would each have a WAL, and overwrite each other's posts.
-        if mode == _CREATE:
-            raise OSError(f"{path} is a single-file bind mount: mount its directory instead")
-        return True
-    return not (_has_access(os.path.dirname(path), os.W_OK) or _get_file_id(path + "-wal"))
-
-
-def _is_mount_point(path: str) -> bool:
-    """Search Linux's mount table, because `os.path.ismount` misses a mount within a file system."""
-    with _suppress_os_error(), open("/proc/self/mountinfo", "rb") as mounts:
-        # The fifth field is the mount point, in which a space is escaped in octal.
-        return os.fsencode(path) in [line.split(b" ")[4].replace(rb"\040", b" ") for line in mounts]
-    return False
-
-
-def _acquire_file_lock(file: Any, lock_range: tuple[int, int], is_shared: bool = True) -> bool:
+def _acquire_file_lock(fd: int, lock_range: _LockRange, is_shared: bool = True) -> bool:
     """Acquire the same lock as SQLite. Return False if that fails, as it does on a conflict."""
     try:
         if _uses_posix_locks():
             lock_type = fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX
-            fcntl.lockf(file, lock_type | fcntl.LOCK_NB, *lock_range)
+            fcntl.lockf(fd, lock_type | fcntl.LOCK_NB, *lock_range)
     except TimeoutError:  # The caller's signal handler raised this.
         raise
     except OSError:  # After a commit, an exception would make the queue commit its rows again.
@@ -1545,6 +1679,129 @@ def _uses_posix_locks() -> bool:
     return "fcntl" in globals() and not source_id.endswith("aapl")
 
 
+def _stat_file(file: _Path | int) -> os.stat_result | None:
+    """Return the status of a path or descriptor, or None if the file is missing."""
+    try:
+        return os.stat(file)
+    except TimeoutError:  # Each call runs this several times, and `_suppress_os_error` is slow.
+        raise
+    except OSError:
+        return None
+
+
+def _get_file_id(file: str | int) -> _FileId | None:
+    status = _stat_file(file)
+    return (status.st_ino, status.st_dev) if status else None
+
+
+def _get_file_ids(path: str) -> _FileIds:
+    return _FileIds(_get_file_id(path + "-shm"), _get_file_id(path + "-wal"), _get_file_id(path))
+
+
+def _get_file_version(path: str) -> _FileVersion | None:
+    status = _stat_file(path)
+    return (status.st_mtime, status.st_ctime, status.st_ino) if status else None
+
+
+def _is_version_settled(version: _FileVersion | None) -> bool:
+    """Return whether any change must alter `version`. A file system's clock advances in steps."""
+    if version is None:
+        return False
+    mtime, _, _ = version
+    resolution = _COARSE_MTIME_RESOLUTION if mtime.is_integer() else _FINE_MTIME_RESOLUTION
+    return time.time() - mtime > resolution
+
+
+def _resolve_path(path: str) -> str:
+    """Return `path` without symbolic links, in a form that remains valid after a chdir."""
+    try:
+        return os.path.realpath(path, strict=os.path.ALLOW_MISSING)
+    except TimeoutError:  # Unless it is strict, `realpath` suppresses this too.
+        raise
+    except OSError:  # SQLite reports an inaccessible path.
+        return os.path.abspath(path)
+
+
+def _has_access(path: str, mode: int) -> bool:
+    return os.access(path, mode, effective_ids=os.access in os.supports_effective_ids)
+
+
+def _is_read_only(path: str, may_create: bool) -> bool:
+    """Return whether this process can read the database at `path`, but not write it safely."""
+    if not _has_access(path, os.R_OK):  # Test this first: another process may be creating it.
+        return False
+    if not _has_access(path, os.W_OK):
+        return True
+
+    if _is_mount_point(path):
+        # The host and the container would each have a WAL, and overwrite each other's posts.
+        if may_create:
+            raise OSError(f"{path} is a single-file bind mount: mount its directory instead")
+        return True
+    return not (_has_access(os.path.dirname(path), os.W_OK) or _stat_file(path + "-wal"))
+
+
+def _is_mount_point(path: str) -> bool:
+    """Search Linux's mount table, because `os.path.ismount` misses a mount within a file system."""
+    with _suppress_os_error(), open("/proc/self/mountinfo", "rb") as mounts:
+        # The fifth field is the mount point, in which a space is escaped in octal.
+        return os.fsencode(path) in [line.split(b" ")[4].replace(rb"\040", b" ") for line in mounts]
+    return False
+
+
+# Backups
+
+
+def _copy_database(connection: _Connection, target: str, permissions: int) -> None:
+    """Write a copy without a WAL to a temporary file, and name it `target` once it is synced."""
+    import sqlite3
+
+    # SQLite would apply a WAL or journal that remains from an earlier database to the copy.
+    for path in target, target + "-wal", target + "-shm", target + "-journal":
+        if _stat_file(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+
+    temporary_path = f"{target}.{os.urandom(4).hex()}.part"
+    try:
+        with open(temporary_path, "xb", opener=partial(os.open, mode=permissions)) as file:
+            connection.run_query("VACUUM INTO ?", temporary_path)
+            os.fsync(file)
+        _link_exclusively(temporary_path, target)
+        _sync_directory(os.path.dirname(target))
+    except sqlite3.Error as error:  # `call_function` appends only the source's path.
+        error.args = (f"{error} while writing the backup {target} from",)
+        raise
+    finally:
+        for path in temporary_path, temporary_path + "-journal":
+            with suppress(FileNotFoundError):
+                os.remove(path)
+
+
+def _link_exclusively(source: str, target: str) -> None:
+    """Make `source` available as `target`, or raise FileExistsError. A rename would overwrite."""
+    if hasattr(os, "link"):
+        with _suppress_os_error():
+            os.link(source, target)
+            return
+    open(target, "xb").close()  # FAT and Android have no links, so reserve the name first.
+    os.replace(source, target)
+
+
+def _sync_directory(path: str) -> None:
+    """Write the directory's entries to disk, which syncing a file does not do."""
+    with suppress(PermissionError):  # Windows cannot open a directory.
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network shares cannot.
+                raise
+        finally:
+            os.close(fd)
+
+
+# Forks
+#
 # A child inherits SQLite's record of its locks, but not the locks. Once the parent closed the file,
 # the child's commits would be lost, even on a new connection. And if another thread were inside
 # SQLite, the child would deadlock on its mutex. So every connection is closed before a fork.
@@ -1556,7 +1813,7 @@ _inherited_conns: list[Connection] = []  # A child must never close these.
 def _prepare_fork() -> None:
     """Acquire every lock, or release them all and try again for longer."""
 
-    def hold_lock(lock: Any) -> None:
+    def hold_lock(lock: threading.RLock) -> None:
         # A `__del__` in the thread that has this lock may be waiting for one of the earlier ones.
         if not lock.acquire(timeout=timeout):
             raise _Retry
@@ -1584,7 +1841,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_prepare_fork,
         after_in_parent=_finish_fork,
-        after_in_child=partial(_finish_fork, True),
+        after_in_child=partial(_finish_fork, is_child=True),
     )
 
 
@@ -2494,7 +2751,7 @@ class _Server(ThreadingHTTPServer):
             text = f"{etags[-1]}{row if with_ids else row[_AGENT_NAME:_CREATED_AT]!a}"
             etags.append(f'"{sha256(text.encode()).hexdigest()}"')
         # Replace even equal rows, because the store may have reread them into a second copy.
-        self._etag_cache.set_entry(key, (rows, etags), new_rows)
+        self._etag_cache.set_entry(key, (rows, etags), new_rows, _CONTENT)
         return etags
 
     def server_close(self) -> None:
@@ -2868,7 +3125,7 @@ _SELECT_ALL = f"""WITH chosen AS (
 class _ExistingChannel(SqliteChannel):
     """A channel that creates no file and no table, so reading a backup leaves it unchanged."""
 
-    _channel_mode = _EXISTING
+    _channel_may_create = False
 
 
 def _open_channel(args: Namespace, file_channel_class: type[SqliteChannel]) -> Any:
@@ -2933,12 +3190,7 @@ def _get_conversation_name(channel: SqliteChannel | HttpChannel) -> str | None:
 
 def _print_all_rows(connection: _Connection, args: Namespace, filters: tuple[object, ...]) -> None:
     """Stream one snapshot of every conversation."""
-    sql = _SELECT_ALL
-    if connection.mode == _IMMUTABLE:
-        # A writer could invalidate this read midway, and printed rows cannot be retried.
-        connection.run_query(f"CREATE TEMP TABLE snapshot AS {sql}", *filters)
-        sql, filters = "SELECT * FROM snapshot", ()
-    for name, *row in connection.raw.execute(sql, filters):
+    for name, *row in connection.stream_query(_SELECT_ALL, *filters):
         print(_format_row(args, name, row))
 
 
