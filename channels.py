@@ -1857,7 +1857,8 @@ __all__ += [
 ]
 
 if TYPE_CHECKING:
-    from http.client import HTTPResponse
+    from http.client import HTTPConnection, HTTPResponse
+    from http.cookiejar import CookieJar
     from socket import socket as Socket
     from ssl import SSLContext
     from urllib.parse import SplitResult
@@ -2106,12 +2107,15 @@ class _Client:
         self._host = parts.netloc
         self._encoded_url = parts.geturl()
         self.redacted_url = self._encoded_url.partition("?")[0]  # The query may include a token.
-        self._cache: dict[bool, tuple[dict[str, str], Any]] = {}
-        self._cookies: Any = None
+
+        # The key is whether the read was filtered, and the value has its condition and its rows.
+        self._cache: dict[bool, tuple[dict[str, str], _Rows]] = {}
+        self._cookies: CookieJar | None = None
         self._pool = _ConnectionPool(parts, self.redacted_url, self._cafile)
         # The collector finalizes a cycle in any order, and could close the sockets before the
         # `__del__` of a channel's owner posts. This no-op finalizer keeps them out of the cycle.
         weakref.finalize(self, id, self._pool).atexit = False
+
         self._opener = OpenerDirector()
         self._opener.add_handler(self._pool)  # type: ignore[arg-type]
         if proxy := _find_proxy(parts):
@@ -2133,15 +2137,17 @@ class _Client:
         # changed. With `A-IM: feed` (RFC 3229), it responds with 226 and only the new rows.
         # A follower makes both full and filtered reads, so the latest of each is cached.
         is_filtered = (agent_name, limit) != (None, _NO_LIMIT)
-        condition, rows = self._cache.get(is_filtered, ({}, None))
+        condition, rows = self._cache.get(is_filtered, ({}, []))
         filters = json.dumps([agent_name, limit] if is_filtered else [])
         response = self.send_request("GET", {_ROWS_HEADER: filters, **condition})
         if response.status_code != 304:
-            rows = _parse_rows(response, rows)
+            rows = _parse_rows(response, rows if condition else None)
+
         # The ETag of another server need not change with the content, and could hide new posts.
         etag = response.headers["ETag"]
         if etag and response.headers["Content-Type"] == _ROWS_MEDIA_TYPE:
             self._cache[is_filtered] = {"If-None-Match": etag, "A-IM": "feed"}, rows
+
         if _VIEW_HEADER in response.headers:
             rows = _View(rows)
         return _filter_rows(rows, agent_name, limit)  # Other servers send every row.
@@ -2156,13 +2162,16 @@ class _Client:
             raise RuntimeError("the channel is closed")
         if not isinstance(self.headers, _Headers):  # The user has assigned a plain dict.
             self.headers = _Headers(self.headers)
+
         headers = {"Host": self._host, **self.headers.data, **extra_headers}
         request = Request(self._encoded_url, body, headers, self._host, method=method)
         if self._cookies:
             _call_with_lock(_fork_lock, self._cookies.add_cookie_header, request)
+
         response: _Response = self._opener.open(request, timeout=self.timeout)
         if "Set-Cookie" in response.headers:  # A load balancer may use one to select the server.
             _call_with_lock(_fork_lock, self._store_cookies, response, request)
+
         status = response.status_code
         if response.is_success or (status == 304 and "If-None-Match" in extra_headers):
             return response
@@ -2176,18 +2185,19 @@ class _Client:
         from http.cookiejar import CookieJar
 
         self._cookies = self._cookies or CookieJar()
-        self._cookies.extract_cookies(SimpleNamespace(info=lambda: response.headers), request)
+        urllib_response: Any = SimpleNamespace(info=lambda: response.headers)
+        self._cookies.extract_cookies(urllib_response, request)
 
 
 class _Exchange(io.RawIOBase):
     """A socket wrapper for one request. Each operation gets only the time until `deadline`."""
 
-    is_sent = _is_at_eof = False
-
     def __init__(self, sock: Socket, deadline: float) -> None:
         self._sock = sock
         self._deadline = deadline
         self._chunks: list[bytes] = []
+        self._is_at_eof = False
+        self.is_sent = False
 
     def send_request(self, request: Request) -> tuple[HTTPResponse, bytes, bool]:
         """Return the response, its body, and whether the connection is reusable."""
@@ -2199,12 +2209,15 @@ class _Exchange(io.RawIOBase):
             makefile=lambda mode: io.BufferedReader(self),
             close=lambda: None,  # http.client may call this before the body is read.
         )
+
         headers = {name.title(): value for name, value in request.header_items()}
         connection.request(request.get_method(), request.selector, request.data, headers)
+
         with connection.getresponse() as response:
             while response.status < 200:  # http.client treats an interim 102 or 103 as final.
                 response.headers = None  # type: ignore[assignment]  # `begin` now parses again.
                 response.begin()
+
             is_success = response.status < 300
             # http.client accepts truncated headers, and a success that interrupts the upload.
             if self._is_at_eof or (is_success and not self.is_sent):
@@ -2226,6 +2239,7 @@ class _Exchange(io.RawIOBase):
                     self._sock.settimeout(_get_remaining_time(self._deadline))
                     unsent = unsent[self._sock.send(unsent) :]
                 self.is_sent = True
+
         self._sock.settimeout(_get_remaining_time(self._deadline))
         size = self._sock.recv_into(buffer)
         self._is_at_eof = not size
@@ -2235,14 +2249,13 @@ class _Exchange(io.RawIOBase):
 class _ConnectionPool:
     """The urllib handler that owns the idle sockets to one server. urllib's own keeps none."""
 
-    is_closed = False
-    _peer: tuple[str, float] = ("", 0)  # This is the last numeric address, and when it expires.
-
     def __init__(self, url: SplitResult, redacted_url: str, cafile: str | None) -> None:
         self._host = url.netloc
         self._is_https = url.scheme == "https"
         self._redacted_url = redacted_url
-        self._idle: deque[tuple[Socket, int, float]] = deque()
+        self.is_closed = False
+        self._idle: deque[tuple[Socket, int, float]] = deque()  # Each has its pid and its expiry.
+        self._peer = "", 0.0  # This is the last numeric address, and when it expires.
         self._tls_context = _get_tls_context(cafile) if cafile else None  # Reject a bad file now.
 
     def add_parent(self, opener: object) -> None:
@@ -2257,6 +2270,7 @@ class _ConnectionPool:
         deadline = _compute_deadline(request.timeout)
         # For HTTPS, the proxy's credentials belong on the CONNECT, and must not reach the server.
         credentials = request.headers.pop("Proxy-authorization", "") if self._is_https else ""
+
         sock = exchange = None
         is_reusable = False
         in_progress = threading.Lock()
@@ -2314,11 +2328,13 @@ class _ConnectionPool:
                 headers = {"Proxy-Authorization": credentials} if credentials else {}
                 tls_connection.set_tunnel(self._host, headers=headers)
             return _connect_in_thread(tls_connection, timeout)
+
         address, expiry = self._peer
         if time.monotonic() < expiry:  # With no name to look up, no thread is needed.
             connection = http.client.HTTPConnection(address, timeout=timeout)
             connection.connect()
             return connection.sock
+
         sock = _connect_in_thread(http.client.HTTPConnection(peer, timeout=timeout), timeout)
         with _suppress_os_error():  # If the server has reset the connection, the request fails.
             host, port, *scope = sock.getpeername()
@@ -2327,7 +2343,7 @@ class _ConnectionPool:
         return sock
 
 
-def _connect_in_thread(connection: Any, timeout: float) -> Socket:
+def _connect_in_thread(connection: "HTTPConnection", timeout: float) -> Socket:
     """Return the socket of `connection`. A name lookup has no timeout, so a thread connects."""
     # KeyboardInterrupt in `threading.Thread.start` can leave that module's locks held.
     from _thread import start_new_thread
@@ -2348,11 +2364,12 @@ def _connect_in_thread(connection: Any, timeout: float) -> Socket:
         start_new_thread(connect, ())
     except RuntimeError:  # Python starts no threads while it exits.
         connect()
+
     if not connecting.acquire(timeout=timeout):
         raise TimeoutError
     if errors:
         raise errors.pop()
-    return connection.sock  # type: ignore[no-any-return]
+    return connection.sock
 
 
 def _is_socket_idle(sock: Socket) -> bool:
@@ -2421,6 +2438,7 @@ def _read_body(response: HTTPResponse, is_needed: bool) -> bytes:
 
     if response.status in (204, 304):
         response.chunked = False  # These have no body, whatever their headers say.
+
     content = bytearray()
     while is_needed or len(content) < _MIB:
         if is_needed and len(content) + (response.length or 0) > _MAX_RESPONSE_SIZE:
@@ -2471,34 +2489,39 @@ def _make_transport_error(
     if exchange:
         error_class = TransportError
         phase, cause = "Read" if exchange.is_sent else "Write", "no complete response"
+
     httpx_name = phase + "Error"
     if isinstance(error, TimeoutError):
         error_class = TimeoutException
         httpx_name, cause = phase + "Timeout", "timed out"
     elif exchange and isinstance(error, HTTPException):
         httpx_name = "RemoteProtocolError"
+
     message = f"{request.method} {request.url}: {cause} ({type(error).__name__}: {error})"
     return _make_http_error(error_class, message, httpx_name, request=request)
 
 
 def _make_http_error(
-    error_class: Any, message: str, httpx_name: str = "", **attributes: object
+    error_class: type[HTTPError], message: str, httpx_name: str = "", **attributes: object
 ) -> HTTPError:
     """Return an `error_class` that is also the matching error of each httpx that is imported."""
-    bases = [error_class]
+    bases: list[type] = [error_class]
     for module_name in "httpx", "httpx2":
         # After `lazy import httpx`, only the `except` clause would load it, which is too late.
         if module_name in getattr(sys, "lazy_modules", ()):
             with suppress(ImportError):
                 _call_with_lock(_fork_lock, __import__, module_name)
-        base: Any = getattr(sys.modules.get(module_name), httpx_name or error_class.__name__, None)
+        base = getattr(sys.modules.get(module_name), httpx_name or error_class.__name__, None)
         # Test suites put mocks in `sys.modules`, and one module may be an alias of the other.
-        is_error_class = isinstance(base, type) and issubclass(base, Exception)
-        if is_error_class and not issubclass(bases[-1], base):
+        if not (isinstance(base, type) and issubclass(base, Exception)):
+            continue
+        if not issubclass(bases[-1], base):
             bases.append(base)
+
     if bases[1:]:
-        error_class = type(error_class.__name__, tuple(bases), {"_origin": (bases[0], httpx_name)})
-    return error_class(message, **attributes)  # type: ignore[no-any-return]
+        namespace = {"_origin": (error_class, httpx_name)}
+        error_class = type(error_class.__name__, tuple(bases), namespace)  # pyright: ignore
+    return error_class(message, **attributes)
 
 
 def _parse_url(url: str) -> tuple[SplitResult, dict[str, str]]:
@@ -2509,6 +2532,7 @@ def _parse_url(url: str) -> tuple[SplitResult, dict[str, str]]:
     url = url.strip()
     if dropped := re.search("[#\t\r\n]", url):  # urllib drops these, which merges conversations.
         raise ValueError(f"a URL cannot contain {dropped[0]!r}: write {quote(dropped[0])}")
+
     try:
         parts = urlsplit(url)
         host = parts.hostname or ""
@@ -2520,11 +2544,13 @@ def _parse_url(url: str) -> tuple[SplitResult, dict[str, str]]:
         raise ValueError("the URL must start with http:// or https://, followed by a host")
     if re.search("[ßς\u200c\u200d]", host):  # Python's codec maps faß to fass, a different host.
         raise ValueError("write this URL's host in its xn-- form")
+
     # Escape exactly as httpx does, because a server may key its conversations by the raw path.
     safe = "!$%&'()*+,/:;=@[\\]^|"
     path = quote(parts.path or "/", safe)
     if "?" in url:  # The query is joined to the path, because `geturl` drops an empty query.
         path += "?" + quote(parts.query, safe + "?`{}")
+
     secret = unquote_to_bytes(f"{parts.username or ''}:{parts.password or ''}")
     headers = {} if secret == b":" else {"Authorization": f"Basic {b64encode(secret).decode()}"}
     return parts._replace(netloc=netloc + port, path=path, query=""), headers
@@ -2537,11 +2563,13 @@ def _find_proxy(url: SplitResult) -> str | None:
     host = url.hostname or ""
     proxies = {} if re.fullmatch(_LOOPBACK_PATTERN, host) else getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
+
     # In no_proxy, urllib misses a `*` among other names, a scheme, and a bare IPv6 address.
     exemptions = {"*", f"{url.scheme}://{host}", f"{url.scheme}://{url.netloc}"}
     exemptions &= set(re.split(r"[\s,]", proxies.get("no", "")))
     if not proxy or exemptions or proxy_bypass(host) or proxy_bypass(url.netloc):
         return None
+
     # urllib would send the credentials for an https:// proxy unencrypted, and default to port 443.
     parts = re.fullmatch(_PROXY_PATTERN, proxy.strip())
     if not parts or (port := int(parts["port"] or 80)) > 65535:
@@ -2626,17 +2654,23 @@ _CONVERSATION_PATH_PATTERN = "/channels/(.*[^/])/*"
 _ESCAPING_ADVICE = "in a conversation's name, write %3F for ?, %23 for # and %2F for a leading /"
 
 
-class _FileStore(SqliteChannel):
+class _FileStore:
     """The conversations in one database, which stays open for as long as the server runs."""
+
+    def __init__(self, path: _Path) -> None:
+        self._channel = SqliteChannel(path)
 
     @contextmanager
     def use_channel(self, name: str) -> Iterator[Channel]:
-        channel = copy(self)  # A shallow copy shares the database, even one in memory.
+        channel = copy(self._channel)  # A shallow copy shares the database, even one in memory.
         channel.name = name
         yield channel
 
     def list_names(self) -> list[str]:
-        return self._channel_call(_Connection.list_names)
+        return self._channel._channel_call(_Connection.list_names)
+
+    def close(self) -> None:
+        self._channel.close()
 
 
 class _FunctionStore:
@@ -2657,7 +2691,8 @@ class _FunctionStore:
                 self._condition.wait()
             busy_names.add(name)
             channel = self._idle_channels.pop(name, None)
-            self.close(_MAX_OPEN_CHANNELS - len(busy_names))
+            self._evict_channels(keep_count=_MAX_OPEN_CHANNELS - len(busy_names))
+
         keep_count = _MAX_OPEN_CHANNELS
         try:
             if channel is None:
@@ -2673,13 +2708,16 @@ class _FunctionStore:
                 busy_names.remove(name)
                 if channel is not None:
                     self._idle_channels[name] = channel
-                self.close(keep_count)
+                self._evict_channels(keep_count)
                 self._condition.notify_all()
 
     def list_names(self) -> list[str]:
         raise _RequestError(501, "Cannot list conversations, because the store is a function")
 
-    def close(self, keep_count: int = 0) -> None:
+    def close(self) -> None:
+        self._evict_channels(keep_count=0)
+
+    def _evict_channels(self, keep_count: int) -> None:
         """Close the idle channels, except for the `keep_count` most recently used."""
         while len(self._idle_channels) > keep_count:
             with suppress(Exception):  # This must not fail a post that is already stored.
@@ -2689,7 +2727,7 @@ class _FunctionStore:
 class _Server(ThreadingHTTPServer):
     """The state that handlers share: the listening socket, the token, the store and the ETags."""
 
-    store: _FileStore | _FunctionStore
+    store: _FileStore | _FunctionStore  # `make_server` sets this once the socket is ready.
     request_queue_size = 1024
     allow_reuse_address = os.name != "nt"  # On Windows this would let two servers bind one port.
     allow_reuse_port = False
@@ -2700,7 +2738,9 @@ class _Server(ThreadingHTTPServer):
         self.token = token.strip().encode()
         self.clients: set[Socket] = set()
         self._etag_cache = _Cache()
-        if ":" in address[0]:
+
+        host, _ = address
+        if ":" in host:
             self.address_family = AF_INET6
         super().__init__(address, handler_class)
 
@@ -2746,10 +2786,12 @@ class _Server(ThreadingHTTPServer):
         cached_rows, cached_etags = self._etag_cache.get(key, ([], ['"empty"']))
         common_count = len(cached_rows) if rows[: len(cached_rows)] == cached_rows else 0
         etags: list[str] = cached_etags[: common_count + 1]
+
         new_rows = rows[common_count:]
         for row in new_rows:
             text = f"{etags[-1]}{row if with_ids else row[_AGENT_NAME:_CREATED_AT]!a}"
             etags.append(f'"{sha256(text.encode()).hexdigest()}"')
+
         # Replace even equal rows, because the store may have reread them into a second copy.
         self._etag_cache.set_entry(key, (rows, etags), new_rows, _CONTENT)
         return etags
@@ -2766,6 +2808,7 @@ class _Server(ThreadingHTTPServer):
                 with suppress(OSError):  # A TLS socket's own method would also end encryption.
                     socket.shutdown(client, SHUT_RD)
             time.sleep(_BUSY_INTERVAL)
+
         if hasattr(self, "store"):  # It is missing if `make_server` failed.
             self.store.close()
 
@@ -2799,8 +2842,9 @@ class _Handler(BaseHTTPRequestHandler):
             raw_name = self._validate_request()
             response = self._route_request(raw_name, self._read_request_body())
         except _RequestError as error:
-            return self.send_error(*error.args)
-        self._write_response(*response)
+            self.send_error(*error.args)
+        else:
+            self._write_response(*response)
 
     def _validate_request(self) -> str | None:
         """Return the conversation's name as it is in the path, or None for the list of names."""
@@ -2810,6 +2854,7 @@ class _Handler(BaseHTTPRequestHandler):
         token = re.match("(?i)bearer (.*)", self.headers.get("Authorization", ""))
         if not (token and compare_digest(token[1].strip().encode(), self.server.token)):
             raise _RequestError(401, "the bearer token is missing or wrong")
+
         # Only a conversation has rows, so a request for rows is not one for the list.
         if self.command == "GET" and self.path == "/channels" and _ROWS_HEADER not in self.headers:
             return None
@@ -2818,6 +2863,7 @@ class _Handler(BaseHTTPRequestHandler):
         # Ignoring a query would merge conversations, and accepting "//" would split one.
         if re.search("[?#]|^/channels//", self.path):
             raise _RequestError(400, _ESCAPING_ADVICE)
+
         if self.command not in ("GET", "POST", "DELETE"):
             raise _RequestError(405, "the method must be GET, POST or DELETE")
         # No store can test a condition and write atomically, and ignoring one could lose a post.
@@ -2876,6 +2922,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "DELETE":
             channel.clear()
             return 204, b"", {}
+
         with_ids = _ROWS_HEADER in self.headers
         rows = _read_rows(channel, *arguments)
         etags = self.server.compute_etags((name, arguments, with_ids), rows, with_ids)
@@ -2884,6 +2931,7 @@ class _Handler(BaseHTTPRequestHandler):
             headers["Content-Type"] = _ROWS_MEDIA_TYPE
         if isinstance(rows, _View):
             headers[_VIEW_HEADER] = "1"
+
         client_etag = self.headers.get("If-None-Match", "").removeprefix("W/")  # Proxies add this.
         if etags[-1] in client_etag:
             return 304, b"", headers
@@ -2908,6 +2956,7 @@ class _Handler(BaseHTTPRequestHandler):
         for header in headers.items():
             self.send_header(*header)
         self.end_headers()
+
         if self.command != "HEAD":
             # `timeout` then applies to each chunk, so a slow client still gets a large response.
             copyfileobj(io.BytesIO(body), self.wfile, _CHUNK_SIZE)
@@ -2923,6 +2972,7 @@ class _Handler(BaseHTTPRequestHandler):
             {"Connection": "close", "WWW-Authenticate": "Bearer", "Allow": "GET, POST, DELETE"},
             message if code == 501 else None,  # A client's error shows only the reason phrase.
         )
+
         self.connection.shutdown(SHUT_WR)
         # Closing with unread input resets the connection, and the client could lose the response.
         deadline = _compute_deadline(_GRACE_PERIOD)
@@ -2953,7 +3003,7 @@ def _get_json_field(item: object, key: str, default: str | None = None) -> str:
 __all__ += ["main"]
 
 if TYPE_CHECKING:
-    from argparse import ArgumentParser, Namespace
+    from argparse import ArgumentParser, Namespace, _SubParsersAction
 else:
     ArgumentParser = Namespace = Any
 
@@ -2988,6 +3038,7 @@ def _report_error(error: Exception) -> int:
         # Python flushes standard output again at exit, which must not fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
     status = error.response.status_code if isinstance(error, HTTPStatusError) else 0
     message = f"error: {str(error) or type(error).__name__}{_STATUS_HINTS.get(status, '')}"
     _print_diagnostic("; ".join([message, *getattr(error, "__notes__", [])]))
@@ -3034,12 +3085,14 @@ def _create_parser() -> ArgumentParser:
     add = add_command("post", _run_post_command, "add a message")
     add("agent_name", metavar="agent", help="the name of the posting agent")
     add("text", nargs="?", help="default: standard input; put -- before a leading dash")
+
     add = add_command("read", _run_read_command, "print a conversation")
     add("--agent", help="only this agent's messages")
     add("--last", type=int, metavar="N", help="only the latest N messages")
     add("--follow", action="store_true", help="keep printing messages as they arrive")
     add("--all", action="store_true", help="every conversation in a file, in the order posted")
     add("--json", action="store_true", help="print JSON Lines")
+
     add = add_command("import", _run_import_command, "add messages from JSON or JSON Lines")
     add("transcript", nargs="?", default="-", help="default, or -: standard input")
     add(
@@ -3047,12 +3100,16 @@ def _create_parser() -> ArgumentParser:
         action="store_true",
         help="add duplicates too; by default, a file skips those that have a timestamp",
     )
+
     add_command("clear", _run_clear_command, "delete a conversation's messages")
+
     add = add_command("list", _run_list_command, "print the conversation names", has_name=False)
     add("target", help="a database file, or a URL that ends in /channels")
+
     add = add_command("backup", _run_backup_command, "copy a database safely", has_name=False)
     add("file")
     add("copy", help="a file that does not exist yet")
+
     add = add_command("serve", _run_serve_command, "serve a file over HTTP", has_name=False)
     add("file", nargs="?", default="channels.db", help="default: %(default)s")
     add("--host", default="127.0.0.1", help="default: %(default)s")
@@ -3062,8 +3119,12 @@ def _create_parser() -> ArgumentParser:
 
 
 def _add_command(
-    commands: Any, name: str, run_command: object, summary: str, has_name: bool = True
-) -> Any:
+    commands: "_SubParsersAction[ArgumentParser]",
+    name: str,
+    run_command: Callable[[Namespace], None],
+    summary: str,
+    has_name: bool = True,
+) -> Callable[..., object]:
     """Add a subcommand, and return its `add_argument`. With `has_name`, it takes a conversation."""
     # With -h or abbreviations, the texts "-hello there" and "--n=3 is best" would be options.
     parser = commands.add_parser(
@@ -3075,6 +3136,7 @@ def _add_command(
         exit_on_error=False,
     )
     parser.set_defaults(run_command=run_command)
+
     help_flags = ["--help"] if name == "post" else ["-h", "--help"]
     parser.add_argument(*help_flags, action="help", help="show this help")
     if has_name:
@@ -3094,6 +3156,7 @@ def _parse_arguments(argv: list[str]) -> Namespace:
         for url in filter(_is_url, argv):
             message = message.replace(url, "URL").replace(repr(url), "URL")
         raise _UsageError(f"{message} (see --help)") from None
+
     has_unescaped_dash = "-" in (argv[: argv.index("--")] if "--" in argv else argv)
     for key, value in vars(args).items():
         # Many commands take a lone dash for standard input, so storing one would lose the input.
@@ -3104,6 +3167,7 @@ def _parse_arguments(argv: list[str]) -> Namespace:
             )
         if key in ("file", "copy", "transcript", "certfile") and _is_url(value or ""):
             raise _UsageError(f"{key} needs a file, not a URL")
+
     target = getattr(args, "target", "")
     if re.match(_SCHEMELESS_URL_PATTERN, target) and not os.path.exists(target.partition("/")[0]):
         raise _UsageError("target is no existing file or directory: for a server, add http://")
@@ -3128,7 +3192,9 @@ class _ExistingChannel(SqliteChannel):
     _channel_may_create = False
 
 
-def _open_channel(args: Namespace, file_channel_class: type[SqliteChannel]) -> Any:
+def _open_channel(
+    args: Namespace, file_channel_class: type[SqliteChannel]
+) -> SqliteChannel | HttpChannel:
     if not _is_url(args.target):
         return file_channel_class(args.target, "default" if args.name is None else args.name)
     if args.name is not None:
@@ -3158,15 +3224,19 @@ def _run_read_command(args: Namespace) -> None:
         raise _UsageError(f"--last must be an int >= 0, got {args.last}")
     if args.all and (args.follow or args.name is not None or _is_url(args.target)):
         raise _UsageError("--all needs a file, and cannot be combined with --name or --follow")
+
     filters = _validate_filters(args.agent, args.last)
     with _open_channel(args, _ExistingChannel) as channel:
-        if args.all:
+        if args.all and isinstance(channel, SqliteChannel):
             channel._channel_call(_print_all_rows, args, filters)
             return
+
         name = _get_conversation_name(channel)
         if not args.follow:
             _check_not_empty(channel, args, is_error=args.name is None)
-            return _print_rows(args, name, _read_rows(channel, *filters))
+            _print_rows(args, name, _read_rows(channel, *filters))
+            return
+
         rows = _read_rows(channel)
         follower = _Follower(channel, len(rows), "repeat")
         follower.set_first_read(rows)
@@ -3225,6 +3295,7 @@ def _run_serve_command(args: Namespace) -> None:
     server = make_server(
         args.file, token=token, host=args.host, port=args.port, certfile=args.certfile
     )
+
     with server, suppress(KeyboardInterrupt):
         scheme = "https" if args.certfile else "http"
         host = f"[{args.host}]" if ":" in args.host else args.host
@@ -3239,6 +3310,7 @@ def _check_not_empty(channel: Channel, args: Namespace, is_error: bool) -> None:
     """Report an empty conversation in a file, because its name may be mistyped."""
     if not isinstance(channel, SqliteChannel) or channel.fetch_messages(limit=1):
         return
+
     names = channel.list_conversations(channel.path)
     message = f"{channel.path} has no messages in {channel.name!r}"
     if names:
@@ -3275,17 +3347,17 @@ _TIME_PATTERN = r"""(?x:
 
 # These are the conversation, agent_name, content and timestamp, which is "" if there is none.
 type _Record = tuple[str, str, str, str]
+_RECORD_TIMESTAMP: Final = 3
 
 
 class _Transcript:
     """The records to import, and what could not be imported. `name` overrides each `channel`."""
 
-    unparsed_timestamp = ""  # This is the first timestamp that could not be converted.
-
     def __init__(self, name: str | None) -> None:
         self._name = name  # `SqliteChannel` validates it, before anything is stored.
         self.records: list[_Record] = []
         self.ignored_keys: set[str] = set()
+        self.unparsed_timestamp = ""  # This is the first timestamp that could not be converted.
 
     def parse_text(self, text: str) -> None:
         """Add each JSON object in `text`. They may be one to a line, indented, or in a list."""
@@ -3314,6 +3386,7 @@ class _Transcript:
         # Chat APIs give each message a `role`, and sometimes a `name`, which is more specific.
         agent_key = _choose_key(item, "agent_name", "name", "role")
         timestamp_key = _choose_key(item, "created_at", "timestamp")
+
         if tool_calls := item.get("tool_calls"):
             item["content"] = {"content": item.get("content"), "tool_calls": tool_calls}
         if "content" in item and item["content"] is None:
@@ -3323,11 +3396,13 @@ class _Transcript:
                 "content and one of agent_name, name or role must be present and not null, but the "
                 f"keys are {list(item)!r:.200}. If a key holds the messages, import only that list"
             )
+
         timestamp = _get_json_field(item, timestamp_key, "")
         if timestamp and (utc_timestamp := _convert_to_utc(timestamp)):
             timestamp = utc_timestamp
         elif not self.unparsed_timestamp:
             self.unparsed_timestamp = timestamp
+
         self.ignored_keys |= item.keys() - _STANDARD_KEYS - {agent_key, timestamp_key}
         name = name if self._name is None else self._name
         content = _get_json_field(item, "content")
@@ -3340,11 +3415,13 @@ def _run_import_command(args: Namespace) -> None:
     transcript.parse_text(_read_transcript(args.transcript))
     if _is_url(args.target):
         args.name = None  # It has merged the transcript's conversations, and the URL names one.
+
     with _open_channel(args, SqliteChannel) as channel:
         if isinstance(channel, SqliteChannel):
             _import_to_file(channel, transcript.records, args.append)
         else:
             _import_to_url(channel, transcript)
+
     if transcript.ignored_keys:
         keys = ", ".join(sorted(transcript.ignored_keys))
         _print_diagnostic(f"note: these keys were ignored: {keys}")
@@ -3361,6 +3438,7 @@ def _read_transcript(path: str) -> str:
     if data.startswith(b"SQLite format 3\0"):
         source = "standard input" if path == "-" else path
         raise ValueError(f"{source} is a SQLite database: export it with `read FILE --all --json`")
+
     # An undecodable byte is kept here, so that the error that rejects it can give its line.
     return data.decode(json.detect_encoding(data), "surrogateescape")
 
@@ -3374,7 +3452,8 @@ def _import_to_file(channel: SqliteChannel, records: list[_Record], keeps_duplic
         conn.executemany(_INSERT_RECORD, added)
     if channel.conn is not conn:  # It is replaced only if its files were moved or deleted.
         raise OSError(f"{channel.path} or its WAL was removed during the import: run it again")
-    names = list(dict.fromkeys(record[0] for record in added))
+
+    names = list(dict.fromkeys(name for name, _, _, _ in added))
     report = f"messages added: {len(added)}"
     if names:
         report += f", to {', '.join(map(repr, names[:10]))}"
@@ -3382,7 +3461,7 @@ def _import_to_file(channel: SqliteChannel, records: list[_Record], keeps_duplic
         report += f" and {len(names) - 10} more"
     if duplicate_count := len(records) - len(added):
         report += f"; duplicates skipped: {duplicate_count} (--append would add them)"
-    if untimed_count := sum(not record[_CREATED_AT] for record in records):
+    if untimed_count := sum(not record[_RECORD_TIMESTAMP] for record in records):
         report += f"; without a timestamp: {untimed_count} (another import would add them again)"
     _print_diagnostic(report)
 
@@ -3390,13 +3469,14 @@ def _import_to_file(channel: SqliteChannel, records: list[_Record], keeps_duplic
 def _remove_duplicates(conn: Connection, records: list[_Record]) -> list[_Record]:
     """Return the `records` that the file lacks. Each stored row accounts for one equal record."""
     # Without a timestamp, nothing shows that a record is a duplicate.
-    stored_counts = {record: 0 for record in records if record[_CREATED_AT]}
-    for name in {record[0] for record in stored_counts}:
+    stored_counts = {record: 0 for record in records if record[_RECORD_TIMESTAMP]}
+    for name in {name for name, _, _, _ in stored_counts}:
         rows = conn.execute(_SELECT_ROWS, (_NO_LIMIT, name, None, _NO_LIMIT))
         for _, agent_name, content, timestamp in rows:
             record = name, agent_name, content, _convert_to_utc(timestamp) or timestamp
             if record in stored_counts:
                 stored_counts[record] += 1
+
     missing_records = []
     for record in records:
         if stored_counts.get(record):
@@ -3409,14 +3489,16 @@ def _remove_duplicates(conn: Connection, records: list[_Record]) -> list[_Record
 def _import_to_url(channel: HttpChannel, transcript: _Transcript) -> None:
     """Post every record. HTTP cannot send a timestamp, so duplicates cannot be detected."""
     records = transcript.records
-    if len({record[0] for record in records}) > 1:
+    if len({name for name, _, _, _ in records}) > 1:
         raise ValueError(
             "a URL is one conversation, but the transcript has several: give --name to merge them"
         )
-    channel.post_many(_convert_to_messages(records))  # type: ignore[arg-type]
+
+    channel.post_many({"agent_name": name, "content": text} for _, name, text, _ in records)
     _print_diagnostic(f"messages added: {len(records)}, to {channel.client.redacted_url}")
+
     transcript.unparsed_timestamp = ""
-    if any(record[_CREATED_AT] for record in records):
+    if any(record[_RECORD_TIMESTAMP] for record in records):
         transcript.ignored_keys.add("created_at (the server sets its own timestamps)")
 
 
@@ -3478,6 +3560,7 @@ def _format_row(args: Namespace, name: str | None, row: Iterable[Any]) -> str:
     if args.json:
         item = {"agent_name": agent_name, "content": content, "created_at": created_at}
         return json.dumps(item if name is None else {"channel": name, **item})
+
     # Only a heading starts in column 0, so no line of content can spoof another message.
     if not (agent_name.isprintable() and agent_name[:1].strip()):
         agent_name = repr(agent_name)
