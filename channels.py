@@ -189,8 +189,8 @@ class Channel(ABC):
         a stalled server can delay this. Raises RuntimeError if the channel is closed meanwhile.
 
         Changes and errors are handled as in `follow`, so an edit that resembles a clear can return
-        an old message. Where a clear is impossible, a message that could be an edit is skipped.
-        A clear can be missed if a server's store is a subclass that changes `messages`.
+        an old message. If the change cannot be a clear, it skips a message whose content alone
+        has changed. It can miss a clear if a server's store is a subclass that changes `messages`.
         """
         agent_name = _convert_to_str(agent_name)
         follower = _Follower(self, after, "skip", agent_name)
@@ -351,18 +351,23 @@ def _remove_ids(rows: _Rows) -> _Rows:
 
 # `follow` and `wait` poll the conversation, and compare each read with the previous one:
 #
-# 1. If the last previous row is retained, the rows after it are new.    abc -> bcD    D is new
-# 2. Otherwise, if the change could be a clear, every row is new.        abc -> abX    a, b and X
-# 3. Otherwise the rows after the retained ones are new.                 abc -> abX    X is new
+# 1. If the last previous row is retained, the rows after it are new.
+# 2. Otherwise, if the change could be a clear, every row is new.
+# 3. Otherwise the rows after the retained ones are new.
 #
-# In these examples each letter is a row, and a capital is one that the previous read lacked. The
-# change `abc -> abX` could be a clear, followed by a repost of a and b. It is taken for one unless
-# the id and timestamp of a prove that it is the same row, or too many rows match for a repost.
+# In the examples each letter is a row, and a capital is one that the previous read lacked:
+#
+#     Step   Change       Condition                       New rows
+#     1      abc -> bcD                                   D
+#     2      abc -> XY                                    X and Y
+#     2      abc -> abX   a could have been reposted      a, b and X
+#     3      abc -> abX   a is from an earlier second     X
 #
 # A count could not record the position, because rows can be deleted. Nor could an id, because
 # SQLite reuses the ids of deleted rows. Timestamps are whole seconds, so for one second a new row
-# can have both the id and the timestamp of a deleted one. Once no new row has arrived for that
-# long, the follower is settled: an id and a timestamp then identify a row, whatever its content.
+# can have both the id and the timestamp of a deleted one. One second after its first read, or after
+# the last new row that it saw, a follower is settled: an id and a timestamp then identify a row,
+# so an edited row counts as retained.
 
 # In step 3, X may be a new message or an edit of c. `follow` returns it, at the risk of a repeat.
 # `wait` skips it if only its content differs from c, because an old response is the worse result.
@@ -370,7 +375,7 @@ type _Policy = Literal["repeat", "skip"]
 
 _TIMESTAMP_RESOLUTION = 1  # Posts at 10:00:00.1 and 10:00:00.9 have the same timestamp.
 _SHORT_MATCH = 3  # In `abcde -> aXcde`, cde is too long for a coincidence, so X is an edit.
-_LONG_MATCH = 16  # In `xyz1xyz2` without ids, xyz occurs twice. A longer match is tried first.
+_LONG_MATCH = 16  # Without ids, a short match can be ambiguous, as abc is in `abcdabce`.
 _MAX_REPOSTED_ROWS = 8  # `abcdefghij -> abcdefgh` could be a repost. With i too, it is a deletion.
 _TAIL_LENGTHS = (4, 128, 4096)  # For `abc -> abcD`, four rows hold a short match and the new row.
 
@@ -471,8 +476,9 @@ def _generate_polls(follower: _Follower, timeout: float | None) -> Iterator[_Row
         elif time.monotonic() >= deadline:
             return
 
-        # Poll again immediately, to see the caller's own post before anyone clears it. An
-        # identical next task would otherwise look old. Doing so twice would occupy a core.
+        # After new rows, poll once more without sleeping, to see the caller's response before
+        # anyone clears it. An identical next task would otherwise look old. Never sleeping in a
+        # busy conversation would occupy a core.
         is_extra_poll = bool(new_rows) and not is_extra_poll
         if not is_extra_poll:
             yield from _request_sleeps(channel, min(next_poll_at, deadline))
@@ -531,7 +537,7 @@ def _match_rows(
     """Apply the follower's three steps, and return the index of the first new row in `rows`."""
     if rows is previous_rows:  # `abc -> abc`: this makes an idle poll O(1).
         return len(rows)
-    rows = rows[: len(previous_rows)]  # `abc -> abcD`: no old row can move towards the end.
+    rows = rows[: len(previous_rows)]  # `abc -> abcD`: any row beyond the old length is new.
     if rows == previous_rows:
         return len(rows)
 
@@ -587,7 +593,7 @@ def _match_keys(old_keys: list[object], new_keys: list[object]) -> tuple[int, bo
         new_keys = new_keys[new_end:]
         skipped_count += new_end
 
-    # `fg -> gH` remains. It retains g, which is the last key, because `f -> gH` retains fewer.
+    # That leaves `fg -> gH`. The last old key is retained if omitting it lowers the count.
     retained_count = _count_retained(old_keys, new_keys)
     is_last_retained = not old_keys or retained_count > _count_retained(old_keys[:-1], new_keys)
     return skipped_count + retained_count, is_last_retained
@@ -706,10 +712,10 @@ class SqliteChannel(Channel):
     def post(self, agent_name: str, content: str) -> None:
         """Append a message from `agent_name` with `content`, and return once it is on disk.
 
-        If the database was moved or deleted before the call, a new one is created, once the posts
-        in the WAL have been saved. Where the system cannot report the database's new path, as with
-        Apple's SQLite, they cannot be saved, and this raises OSError. It also raises OSError if
-        the files are moved or deleted during the commit, because the message may be lost.
+        If the database was moved or deleted before the call, a new one is created. The posts that
+        were only in the WAL are first saved to the old one, unless another process has begun to use
+        it. If its new path cannot be found, as with Apple's build of SQLite, this raises OSError.
+        So does a move or a deletion during the commit, because the message may be lost.
         """
         row = self.name, *_validate_message(agent_name, content)
         self._channel_handle.database.insert_rows([row])
@@ -724,7 +730,7 @@ class SqliteChannel(Channel):
 
     @_register_built_in
     def messages(self) -> _Messages:
-        """Return every committed message, oldest first. Writers do not block this."""
+        """Return every committed message, oldest first. Other processes do not block this."""
         if _capture.get():  # An override is running for a caller that needs the ids.
             return _read_stored_messages(self)
 
@@ -941,7 +947,7 @@ class _Database:
             self._queue.append(post)
             if next(iter(self._queue), None) is not post:
                 # The first post's thread commits the queue, unless it is interrupted.
-                post.pending.acquire(timeout=_THREAD_TIMEOUT)
+                post.completion_lock.acquire(timeout=_THREAD_TIMEOUT)
             if not post.is_stored:
                 self.call_write(self._commit_queue, post)
         finally:
@@ -961,7 +967,7 @@ class _Database:
                 post.is_stored = are_files_valid
                 post.is_committed = True
         for post in batch:
-            post.pending.release()
+            post.completion_lock.release()
 
         if own_post.is_committed:
             return own_post.is_stored
@@ -983,7 +989,7 @@ class _Database:
 
     def release_reference(self, handle_id: int, timeout: float = -1) -> None:
         self._handle_ids.discard(handle_id)
-        with suppress(_Retry):  # A call or a fork has the lock, and either closes the connection.
+        with suppress(_Retry):  # The call or the fork that has the lock closes the connection.
             self._close_if_unused(timeout)
 
     def _close_if_unused(self, timeout: float = -1) -> None:
@@ -1032,8 +1038,9 @@ class _PendingPost:
         self.rows = rows
         self.is_committed = False
         self.is_stored = False  # It is committed, and the files were still valid afterwards.
-        self.pending = threading.Lock()  # The committing thread releases it. An Event is slower.
-        self.pending.acquire()
+        # The committing thread releases this. An Event would be slower.
+        self.completion_lock = threading.Lock()
+        self.completion_lock.acquire()
 
 
 _databases: weakref.WeakValueDictionary[object, _Database] = weakref.WeakValueDictionary()
@@ -1132,8 +1139,10 @@ class _Connection:
 
         self._cache = _Cache()
         self._insert_count = 0  # This connection has inserted this many rows.
-        self._data_version: object = None  # The cache is valid while this and the next are current.
-        self._other_change_count = 0  # Its changes other than inserts, such as those of `clear`.
+        # The cache is valid until another connection commits, which changes the data version, or
+        # this one makes any change but an insert, as `clear` does.
+        self._data_version: object = None
+        self._other_change_count = 0
 
         self._raw: Connection = self._open_raw(timeout=0, isolation_level=None)
         # This closes a database in memory, but not at exit, when the program's hooks may post.
@@ -1189,12 +1198,15 @@ class _Connection:
         self._checked_schema_version = schema_version
         return True
 
-    def open_conn(self, check_result: Callable[[], None] | None = None) -> Any:
+    def open_conn(self) -> Any:
         """Open a raw connection to the same files, for `SqliteChannel.conn`."""
-        conn = self._open_raw(timeout=_BUSY_TIMEOUT, factory=_make_conn_class(check_result))
+        conn = self._open_raw(timeout=_BUSY_TIMEOUT, factory=self._get_conn_class())
         # The last setting matters only in memory, where an open cursor would block posts.
         conn.executescript(_SETTINGS + "PRAGMA read_uncommitted = ON")
         return conn
+
+    def _get_conn_class(self) -> type:
+        return _make_conn_class(check_result=None)
 
     def is_stale(self) -> bool:
         return _get_file_ids(self._path) != self._file_ids
@@ -1388,12 +1400,14 @@ class _WritableConnection(_Connection):
 
         `raw` still has both files open, so a checkpoint reaches them wherever they are now.
 
-        1. The database was deleted. There is nothing to overwrite, so continue with case 4.
+        1. The database was deleted. There is nothing to overwrite, so continue with case 4. Only a
+           borrowed descriptor shows this, so without POSIX locks a deletion is case 2.
         2. It was moved to an unknown path, where another writer could not be detected. Leave the
            files as they are. While the WAL is at the old path, `check_no_unsaved_wal` raises.
-        3. Another process has used it with a new WAL. Its posts take precedence, so do nothing.
-        4. Another process has committed to this WAL, which is still at the path, and so is a
-           database. The pages may belong to a replacement of this one, so do nothing.
+        3. Another process has written to it, or has it open, with a new WAL. A checkpoint would
+           corrupt that process's data, so do nothing. The posts in this WAL are then lost.
+        4. A database and this WAL are both at the path, and another process has committed. The
+           pages may belong to a replacement of this database, so do nothing.
         5. Otherwise run a checkpoint. If an old read blocks that, start again, for up to 30 s.
         """
         deadline = _compute_deadline(_BUSY_TIMEOUT)
@@ -1406,7 +1420,7 @@ class _WritableConnection(_Connection):
                     if ids.wal == self._file_ids.wal:
                         self._unsaved_wal_version = _get_file_version(self._path + "-wal")
                     return
-                if self._has_other_writer(database_path):  # Case 3
+                if self._may_have_other_writer(database_path):  # Case 3
                     return
 
             is_shm_in_place = ids.shm == self._file_ids.shm
@@ -1430,7 +1444,7 @@ class _WritableConnection(_Connection):
                 return path
         return None
 
-    def _has_other_writer(self, path: str) -> bool:
+    def _may_have_other_writer(self, path: str) -> bool:
         """Return whether another process may have changed the database at `path` with a new WAL."""
         if _get_file_id(path + "-shm") == self._file_ids.shm or not _stat_file(path + "-wal"):
             return False
@@ -1497,8 +1511,8 @@ class _ReadOnlyConnection(_Connection):
         self.run_query(f"CREATE TEMP TABLE snapshot AS {sql}", *parameters)
         return super().stream_query("SELECT * FROM snapshot")
 
-    def open_conn(self, check_result: Callable[[], None] | None = None) -> Any:
-        return super().open_conn(self._check_conn_result)
+    def _get_conn_class(self) -> type:
+        return _make_conn_class(self._check_conn_result)
 
     def _check_conn_result(self) -> None:
         if self.is_stale():  # `conn` holds no file lock, and its queries cannot be retried.
@@ -1664,7 +1678,7 @@ def _acquire_file_lock(fd: int, lock_range: _LockRange, is_shared: bool = True) 
             fcntl.lockf(fd, lock_type | fcntl.LOCK_NB, *lock_range)
     except TimeoutError:  # The caller's signal handler raised this.
         raise
-    except OSError:  # After a commit, an exception would make the queue commit its rows again.
+    except OSError:  # This also runs after a commit, which an exception would cause to be repeated.
         return False
     return True
 
