@@ -231,7 +231,8 @@ class ChannelContract:
                 self.channel.post(str(agent_name), content)
                 pairs = get_pairs(self.channel.messages())
                 is_intact = all(text == content for _, text in pairs)
-                assert is_intact and [name for name, _ in pairs].count(str(agent_name)) == index + 1
+                assert is_intact
+                assert [name for name, _ in pairs].count(str(agent_name)) == index + 1
 
         content = "x" * 1_000_000
         run_in_threads(4, post_and_read)
@@ -542,7 +543,8 @@ class BuiltInContract(ChannelContract):
             self.channel.post_many([make_message("A", "x")])
             assert get_contents(self.channel.follow(timeout=0)) == ["patched"]
             assert get_contents(self.channel.fetch_messages()) == ["patched"]
-        assert post.call_count == 1 and get_contents(self.channel.messages()) == ["stored"]
+        assert post.call_count == 1
+        assert get_contents(self.channel.messages()) == ["stored"]
 
     def test_override_keeps_ids_if_it_changes_nothing(self):
         class Censoring(type(self.channel)):
@@ -728,7 +730,8 @@ def test_schema_matches_the_spec(channel, db):
 def test_fetch_messages_returns_ids_and_timestamps(channel):
     channel.post("A", "x")
     (first,) = channel.fetch_messages()
-    assert re.fullmatch(TIMESTAMP_PATTERN, first.pop("created_at")) and first == {
+    assert re.fullmatch(TIMESTAMP_PATTERN, first.pop("created_at"))
+    assert first == {
         "id": 1,
         **make_message("A", "x"),
     }
@@ -822,7 +825,8 @@ def test_conn_has_its_own_settings(db, in_memory):
     with SqliteChannel(":memory:" if in_memory else db) as channel:
         channel.post_many([make_message("A", "é")] * 3)
         open_cursor = channel.conn.execute("SELECT content FROM messages")
-        assert open_cursor.fetchone() == ("é",) and channel.conn is channel.conn
+        assert open_cursor.fetchone() == ("é",)
+        assert channel.conn is channel.conn
         channel.post("A", "é")
         open_cursor.close()
         channel.conn.row_factory = lambda cursor, values: dict.fromkeys(cursor.description)
@@ -875,7 +879,8 @@ def test_backup_never_overwrites(tmp_path):
         channel.backup(copy + ".late")
     with SqliteChannel(copy) as restored:
         restored.post("A", "third")
-    assert read_contents(copy) == ["first", "third"] and list_files(tmp_path) == ["copy.db"]
+    assert read_contents(copy) == ["first", "third"]
+    assert list_files(tmp_path) == ["copy.db"]
 
 
 @pytest.mark.parametrize(
@@ -909,7 +914,8 @@ def test_url_is_validated_immediately(url):
 
 def test_request_failure_raises_http_error(server, unreachable_url):
     rejected = capture_http_error(server.url + "/channels/c", "post")
-    assert isinstance(rejected, channels.HTTPStatusError) and rejected.response.status_code == 401
+    assert isinstance(rejected, channels.HTTPStatusError)
+    assert rejected.response.status_code == 401
     assert isinstance(capture_http_error(unreachable_url, timeout=30), channels.ConnectError)
 
 
@@ -946,7 +952,8 @@ def test_afollow_reads_in_a_thread_with_task_context():
         return await collect_messages(channel.afollow(after=1, timeout=0.2))
 
     channel = Watched([make_message("A", "skipped"), make_message("A", "old")])
-    assert get_contents(asyncio.run(main())) == ["old", "new"] and readers == {(False, "me")}
+    assert get_contents(asyncio.run(main())) == ["old", "new"]
+    assert readers == {(False, "me")}
 
 
 # --- The server ---
@@ -1038,7 +1045,8 @@ def test_server_accepts_any_channel_as_store(capsys):
         failed = send_request(server, "POST", body=MESSAGE)
         assert (failed.status, failed.body) == (500, b'{"error": "storage failed: AttributeError"}')
         assert json.loads(send_request(server).body) == [make_message("A", "x")]
-    assert len(opened) == 2 and len(capsys.readouterr().err.splitlines()) == 1
+    assert len(opened) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1
 
 
 # --- The command line ---
@@ -1078,7 +1086,8 @@ def test_list_command_accepts_a_url(cli, server, db, monkeypatch):
 
 def test_lone_dash_needs_escaping(cli):
     for arguments in ["post", "a.db", "A", "-"], ["post", "-", "A", "x"], ["backup", "a.db", "-"]:
-        assert "lone -" in cli(*arguments, stdin=b"plan", status=2) and os.listdir() == []
+        assert "lone -" in cli(*arguments, stdin=b"plan", status=2)
+        assert os.listdir() == []
     cli("post", "a.db", "A", "--", "-")
     cli("import", "a.db", "-", stdin=MESSAGE)
     assert read_contents("a.db") == ["-", "x"]
@@ -1249,7 +1258,9 @@ def test_import_keeps_and_reports_unparsed_timestamp(cli, raw_value):
         {**make_message("A", "x"), "created_at": timestamp} for timestamp in [raw_value, "later"]
     )
     note = cli("import", "a.db", stdin=saved, note_count=1)
-    assert repr(raw_value) in note and "later" not in note and "UTC" in note
+    assert repr(raw_value) in note
+    assert "later" not in note
+    assert "UTC" in note
     assert "skipped: 2" in cli("import", "a.db", stdin=saved, note_count=1)
     assert execute_sql("a.db", "SELECT created_at FROM messages") == [(raw_value,), ("later",)]
 
@@ -1288,7 +1299,8 @@ def test_import_counts_duplicates_and_adds_messages_without_timestamp(cli):
         "timed",
     ]
     note = cli("import", "a.db", "--append", stdin=encode_transcript([timed]))
-    assert "added: 1" in note and len(read_contents("a.db")) == 6
+    assert "added: 1" in note
+    assert len(read_contents("a.db")) == 6
 
 
 def test_import_matches_counter_model(cli):
@@ -1321,7 +1333,8 @@ def test_export_preserves_every_conversation(cli):
     latest = cli("read", "a.db", "--all", "--agent", "A", "--last", "1")
     assert latest == "A:  2020-01-03 00:00:00  é\\n\n    🔋 é 電池\n\n"
     cli("import", "c.db", "--name", "one", stdin=exported)
-    assert cli("list", "c.db") == "one\n" and len(read_contents("c.db")) == 4
+    assert cli("list", "c.db") == "one\n"
+    assert len(read_contents("c.db")) == 4
 
 
 @pytest.mark.parametrize("backend", ["file", "url"])

@@ -17,7 +17,8 @@ import channels
 
 def assert_caught_as(error, *names):
     for copy in error, pickle.loads(pickle.dumps(error)):
-        assert str(copy) == str(error) and copy.request.method == "GET"
+        assert str(copy) == str(error)
+        assert copy.request.method == "GET"
         for name in names:
             for module in httpx, httpx2, channels:
                 assert isinstance(copy, getattr(module, name, channels.TransportError))
@@ -33,9 +34,8 @@ def test_status_errors_match_httpx(mock_server, status):  # noqa: F811
         httpx.get(url).raise_for_status()
     actual, expected = capture_http_error(url), caught.value
     assert_caught_as(actual, "HTTPStatusError", "HTTPError")
-    assert (
-        str(actual) == str(expected).splitlines()[0] and actual.request.url == expected.request.url
-    )
+    assert str(actual) == str(expected).splitlines()[0]
+    assert actual.request.url == expected.request.url
     fields = "status_code reason_phrase content text url is_client_error is_server_error"
     for field in fields.split():
         assert getattr(actual.response, field) == getattr(expected.response, field)

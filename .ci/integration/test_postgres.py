@@ -160,5 +160,6 @@ def test_killed_server_loses_no_acknowledged_post(directory):
         run_in_threads(9, write_or_read)
         contents = get_contents(stack.enter_context(HttpChannel(url, AUTH)).messages())
         assert killed_server.wait(5) == -9
-    assert set(acknowledged) <= set(contents) and len(contents) == len(set(contents))
+    assert set(acknowledged) <= set(contents)
+    assert len(contents) == len(set(contents))
     assert len(acknowledged) >= 8 * 149  # Only a post in flight at the kill may fail.

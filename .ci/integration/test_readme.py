@@ -108,7 +108,8 @@ def test_writer_responds_once_across_restarts():
             is_following = threading.Event()
             with Signalling("chat.db") as writer_channel:
                 pool.submit(run_writer, writer_channel, str.upper)
-                assert is_following.wait(5) and ask_writer(channel, question) == question.upper()
+                assert is_following.wait(5)
+                assert ask_writer(channel, question) == question.upper()
     assert read_contents("chat.db") == list("aAbB")
 
 
@@ -137,7 +138,8 @@ def test_listed_timestamp_forms_are_parsed(directory):
     timestamps += ["2024-01-31T10:00" + zone for zone in re.findall(r"`(Z|\+.*?)`", paragraph)]
     items = [{**make_message("A", "x"), "created_at": timestamp} for timestamp in timestamps]
     (directory / "saved.json").write_bytes(encode_transcript(items))
-    assert channels.main(["import", "chat.db", "saved.json"]) == 0 and len(timestamps) == 10
+    assert channels.main(["import", "chat.db", "saved.json"]) == 0
+    assert len(timestamps) == 10
     for (created_at,) in execute_sql("chat.db", "SELECT created_at FROM messages"):
         assert re.fullmatch("2024-01-31 (00|08|10):00:00", created_at)
 
@@ -154,11 +156,13 @@ def test_erasure_works_on_an_open_file(directory, seed):
             for statement in re.search(r"run `(.+?)` and then\s`(.+?)`", README).groups():
                 result = private.conn.execute(statement).fetchall()
             files = list(map(str, directory.glob("chat.db*")))
-            assert result[0][0] == 0 and len(files) == 3
+            assert result[0][0] == 0
+            assert len(files) == 3
             # Reading the files in this process would release its locks.
             assert subprocess.run(["grep", "-l", "SECRET", *files]).returncode == 1
             public.post("A", "later")
-            assert get_contents(public.messages())[300:] == ["later"] and private.messages() == []
+            assert get_contents(public.messages())[300:] == ["later"]
+            assert private.messages() == []
 
 
 def test_certificate_secures_the_server():

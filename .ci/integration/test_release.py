@@ -27,7 +27,8 @@ def test_released_database_opens_completely(released):
         old.post_many(make_message(text, text) for text in TEXTS)
         rows = old.fetch_messages()
     with channels.SqliteChannel("chat.db", "é") as new:
-        assert new.fetch_messages() == rows and len(rows) == len(TEXTS)
+        assert new.fetch_messages() == rows
+        assert len(rows) == len(TEXTS)
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -44,7 +44,8 @@ def test_concurrent_workflow_posts_every_result(open_channel):
             agents=[make_agent("Tech"), make_agent("Law")], channel=channel
         ).run(TASK)
         task, *responses = get_contents(channel.messages())
-    assert task == TASK and sorted(responses) == ["Law has spoken.", "Tech has spoken."]
+    assert task == TASK
+    assert sorted(responses) == ["Law has spoken.", "Tech has spoken."]
 
 
 def test_agents_share_a_conversation(open_channel):
@@ -79,7 +80,8 @@ def test_file_is_shared_with_swarms_channel(order):
             assert f"{agent_name}-{index}" in get_contents(both[1 - agent_name % 2].messages())
 
     run_in_threads(4, post_messages)
-    assert first.messages() == second.messages() and len(first.messages()) == 200
+    assert first.messages() == second.messages()
+    assert len(first.messages()) == 200
     assert first.fetch_messages("A", 7) == second.fetch_messages("A", 7)
     assert first.list_conversations("chat.db") == second.list_conversations("chat.db") == ["ev"]
     first.close()

@@ -28,7 +28,8 @@ def test_killed_backup_leaves_no_target(channel, db):
     channel.post_many([make_message("A", "x" * 1000)] * 2000)
     with start_python(*make_script(code), db) as child:
         assert child.wait(30) == -signal.SIGTERM
-    assert not os.path.exists(db + ".copy") and list(Path(db).parent.glob("*.copy.*.part"))
+    assert not os.path.exists(db + ".copy")
+    assert list(Path(db).parent.glob("*.copy.*.part"))
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -44,9 +45,8 @@ def test_backup_never_overwrites_concurrent_target(spy, db, monkeypatch, has_lin
         spy.run_before("VACUUM", lambda: Path(db + ".second").write_text("external"))
         with pytest.raises(FileExistsError):
             channel.backup(db + ".second")
-    assert (
-        read_contents(db + ".first") == ["saved"] and Path(db + ".second").read_text() == "external"
-    )
+    assert read_contents(db + ".first") == ["saved"]
+    assert Path(db + ".second").read_text() == "external"
     assert len(os.listdir(Path(db).parent)) == 3
 
 

@@ -18,7 +18,8 @@ def test_channels_share_one_connection_until_last_close(spy, db):
     for channel in others:
         channel.post("A", "x")
         channel.close()
-    assert len(spy.connections) == 1 and first.list_conversations(db) == list("1234")
+    assert len(spy.connections) == 1
+    assert first.list_conversations(db) == list("1234")
     conn = first.conn
     first.close()
     assert os.listdir(Path(db).parent) == ["chat.db"]
@@ -79,7 +80,8 @@ def test_reentrant_close_waits_for_running_call(spy, db, phase, statement):
     spy.hooks[phase, statement] = channel.close
     channel.post("A", "kept")
     assert statement == "INSERT" or get_contents(channel.messages()) == ["kept"]
-    assert os.listdir(Path(db).parent) == ["chat.db"] and read_contents(db) == ["kept"]
+    assert os.listdir(Path(db).parent) == ["chat.db"]
+    assert read_contents(db) == ["kept"]
 
 
 def test_finalizer_can_read_memory_channel():
@@ -113,7 +115,8 @@ def test_exit_closes_open_channels_silently(db, server):
             channel.post("A", "hello")
     """
     assert run_python_silently(code, db + "2", server.url + "/channels/c", TOKEN) == ""
-    assert not os.path.exists(db + "2-wal") and read_contents(db + "2") == ["hello", "hello"]
+    assert not os.path.exists(db + "2-wal")
+    assert read_contents(db + "2") == ["hello", "hello"]
 
 
 @posix_only

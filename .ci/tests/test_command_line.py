@@ -79,9 +79,8 @@ def test_read_follow_runs_until_sigint(channel, db, sigint_handler):
         SOURCE, "read", db, "--follow", "--json", "--last", "1", "--agent", "A"
     ) as child:
         first = json.loads(child.stdout.readline())
-        assert re.fullmatch(TIMESTAMP_PATTERN, first.pop("created_at")) and first == {
-            "channel": "default"
-        } | make_message("A", "last")
+        assert re.fullmatch(TIMESTAMP_PATTERN, first.pop("created_at"))
+        assert first == {"channel": "default"} | make_message("A", "last")
         channel.post_many([make_message("A", "1"), make_message("B", "2"), make_message("A", "3")])
         assert get_contents(json.loads(child.stdout.readline()) for _ in range(2)) == ["1", "3"]
         child.send_signal(signal.SIGINT)

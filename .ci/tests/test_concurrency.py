@@ -18,7 +18,8 @@ def test_post_waits_for_lock_while_reads_continue(channel, db):
         other.execute("BEGIN IMMEDIATE")
         posting = pool.submit(channel.post, "A", "delayed")
         time.sleep(0.1)
-        assert channel.messages() == [] and not posting.done()
+        assert channel.messages() == []
+        assert not posting.done()
         other.rollback()
         posting.result()
     assert read_contents(db) == ["delayed"]
@@ -66,9 +67,8 @@ def test_threads_share_a_commit(spy, db, long_thread_timeout):
         channel.post("A", "first")
         wait_until(lambda: len(read_contents(db)) == 9)
         started = time.monotonic()
-    assert (
-        spy.count_statements("INSERT") == 2 and time.monotonic() - started < 2.5
-    )  # No post timed out.
+    assert spy.count_statements("INSERT") == 2
+    assert time.monotonic() - started < 2.5  # No post timed out.
 
 
 def test_failed_group_commit_fails_only_the_invalid_post(spy, db, long_thread_timeout):
@@ -110,7 +110,8 @@ def test_post_times_out_behind_another_thread(spy, db, fast_clock):
             "INSERT", lambda: posting.append(pool.submit(channel.post, "A", 2).exception(3))
         )
         channel.post("A", 1)
-    assert "locked" in str(posting[0]) and read_contents(db) == ["1"]
+    assert "locked" in str(posting[0])
+    assert read_contents(db) == ["1"]
     assert len(spy.connections) == 1
 
 

@@ -74,7 +74,8 @@ def test_post_waits_for_file_locks(channel, db, monkeypatch):
 
     monkeypatch.setattr(fcntl, "lockf", lockf_after_failures)
     channel.post("A", "x")
-    assert read_contents(db) == ["x"] and not errors
+    assert read_contents(db) == ["x"]
+    assert not errors
 
 
 @linux_only
@@ -108,7 +109,8 @@ def test_closed_borrowed_descriptor_locks_no_other_file(tmp_path):
         with open(tmp_path / "other", "w+") as other:
             assert other.fileno() == fd
             channel.post("A", "x")
-            assert get_locks(other.name) == [] and get_locks(path) == ["READ"]
+            assert get_locks(other.name) == []
+            assert get_locks(path) == ["READ"]
     assert read_contents(path) == ["x"]
 
 
@@ -136,7 +138,8 @@ def test_copying_during_concurrent_opens_loses_nothing(channel, db, suffixes):
                 channel.post("A", index)
                 acknowledged.append(str(index))
     channel.close()
-    assert len(acknowledged) > 990 and set(acknowledged) <= set(read_contents(db))
+    assert len(acknowledged) > 990
+    assert set(acknowledged) <= set(read_contents(db))
 
 
 @posix_only

@@ -209,7 +209,8 @@ def test_afollow_stops_reading_when_cancelled(db):
         await asyncio.sleep(0.2)  # A read in progress still finishes.
         reads.clear()
         await asyncio.sleep(0.2)
-        assert reads == [] and received.empty()
+        assert reads == []
+        assert received.empty()
 
     with ExitStack() as stack:
         listeners = [stack.enter_context(Counted(db, index)) for index in range(100)]
@@ -257,7 +258,8 @@ def test_follow_does_not_treat_large_deletion_as_clear(channel, db, clock, condi
         db,
         f"DELETE FROM messages WHERE {condition}",
     )
-    assert list(channel.follow(after=8, timeout=2)) == [] and len(channel.messages()) < 8
+    assert list(channel.follow(after=8, timeout=2)) == []
+    assert len(channel.messages()) < 8
 
 
 def test_follow_detects_clear_interleaved_with_another_conversation(channel, db):
@@ -301,7 +303,9 @@ def test_poll_interval_is_at_most_ten_seconds(clock):
 def test_close_interrupts_backoff(clock):
     channel = TimedChannel(clock, 1)
     schedule_at(clock, 4, channel.close)
-    assert list(channel.follow(after=1)) == [] and len(channel.polls) == 3 and clock.now < 4.1
+    assert list(channel.follow(after=1)) == []
+    assert len(channel.polls) == 3
+    assert clock.now < 4.1
 
 
 def test_single_slow_poll_causes_no_backoff(clock):
@@ -321,9 +325,8 @@ def test_follower_makes_one_extra_poll_after_yielding(clock):
 def test_wait_makes_one_request_if_message_exists(mock_server):
     server = mock_server(make_response(body=json.dumps([make_message("A", "ready")]).encode()))
     with HttpChannel(server.url) as channel:
-        assert (
-            channel.wait("A", after=0) == make_message("A", "ready") and len(server.requests) == 1
-        )
+        assert channel.wait("A", after=0) == make_message("A", "ready")
+        assert len(server.requests) == 1
 
 
 def test_follower_backs_off_after_slow_polls(monkeypatch):
@@ -339,7 +342,9 @@ def test_follower_backs_off_after_slow_polls(monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: now.__setitem__(0, now[0] + seconds))
     with pytest.raises(TimeoutError):
         Slow([make_message("B", "x")]).wait("A", after=0, timeout=60)
-    assert 0.05 < len(polls) * 0.1 / 60 < 0.15 and polls[1] < 0.2 and now[0] < 60.3
+    assert 0.05 < len(polls) * 0.1 / 60 < 0.15
+    assert polls[1] < 0.2
+    assert now[0] < 60.3
 
 
 def test_afollow_leaves_default_executor_free_when_reads_stall():
@@ -477,7 +482,8 @@ def test_idle_poll_downloads_no_rows(server, channel, monkeypatch):
     channel.post_many([make_message("A", "x")] * 10)
     with HttpChannel(server.url + "/channels/default", AUTH) as remote:
         assert list(remote.follow(after=10, timeout=0.6)) == []
-    assert statuses[:2] == [200, 200] and set(statuses[2:]) == {304}
+    assert statuses[:2] == [200, 200]
+    assert set(statuses[2:]) == {304}
 
 
 def test_follower_frees_deleted_rows(channel, clock):
@@ -545,7 +551,8 @@ def test_follower_resets_retry_deadline_after_recovery(mock_server, clock):
 
     server, clock.on_sleep = mock_server(make_response()), update_response
     with HttpChannel(server.url) as channel:
-        assert channel.wait("A", after=0) == make_message("A", "back") and clock.now < 91.6
+        assert channel.wait("A", after=0) == make_message("A", "back")
+        assert clock.now < 91.6
 
 
 def test_follower_raises_first_error_immediately(unreachable_url, clock):

@@ -99,7 +99,8 @@ def test_fork_preserves_transaction_of_parent(db):
         channel.conn.commit()
         print(len(channel.messages()))
     """
-    assert run_python(code, db) == "50" and execute_sql(db, "PRAGMA integrity_check") == [("ok",)]
+    assert run_python(code, db) == "50"
+    assert execute_sql(db, "PRAGMA integrity_check") == [("ok",)]
 
 
 @posix_only

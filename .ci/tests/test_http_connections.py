@@ -79,8 +79,10 @@ def test_requests_share_a_connection_and_use_current_headers(mock_server):
         channel.clear()
         channel.client.headers = {"Authorization": "Bearer own\n"}
         channel.clear()
-        assert channel.url == server.url and not channel.client.is_closed
-    assert channel.client.is_closed and count_connections(server) == 1
+        assert channel.url == server.url
+        assert not channel.client.is_closed
+    assert channel.client.is_closed
+    assert count_connections(server) == 1
     sent = [headers.get_all("Authorization") for headers in server.headers]
     assert sent == [["Bearer old"], ["Bearer new"], None, ["Bearer own"]]
 
@@ -126,7 +128,8 @@ def test_request_is_never_resent(mock_server):
         server.response, server.closes_connection = b"", True
         with pytest.raises(channels.TransportError) as caught:
             channel.post("A", "x")
-    assert not isinstance(caught.value, channels.ConnectError) and len(server.requests) == 2
+    assert not isinstance(caught.value, channels.ConnectError)
+    assert len(server.requests) == 2
 
 
 @posix_only
@@ -225,7 +228,8 @@ def test_new_connections_are_limited_to_four(mock_server):
     del arrived[:], server.requests[:]
     with HttpChannel(server.url) as channel:
         run_in_threads(8, lambda _: channel.clear())
-    assert arrived[0] <= 4 and len(arrived) == 8
+    assert arrived[0] <= 4
+    assert len(arrived) == 8
 
 
 @pytest.mark.parametrize("start", [b"", b"HTTP/1.1 200 OK\r\nX: ", b"HTTP/1.1 200 OK\r\n\r\n["])
@@ -323,7 +327,8 @@ def test_new_connections_reuse_a_recent_address(spec_server, monkeypatch, clock)
     with HttpChannel(f"http://chat.invalid:{spec_server.server_port}") as channel:
         for clock.now in 0, 1, 2, 3:
             channel.post("A", "x")
-    assert hosts.count("chat.invalid") == 2 and len(spec_server.conversations["/"]) == 4
+    assert hosts.count("chat.invalid") == 2
+    assert len(spec_server.conversations["/"]) == 4
 
 
 def test_cookie_is_returned_by_its_channel_only(mock_server):
@@ -348,7 +353,8 @@ def test_cookie_module_is_not_imported_without_a_cookie(spec_server):
 def test_expired_timeout_sends_no_request(mock_server):
     server = mock_server(make_response())
     error = capture_http_error(server.url, "post", timeout=0)
-    assert isinstance(error, channels.TimeoutException) and server.requests == []
+    assert isinstance(error, channels.TimeoutException)
+    assert server.requests == []
 
 
 def test_link_local_address_is_not_reused(spec_server, monkeypatch, loopback_names):

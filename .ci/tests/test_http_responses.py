@@ -34,9 +34,12 @@ def test_status_error_has_httpx_attributes(mock_server):
         assert (error.request.method, error.request.url, response.url) == ("POST", url, url)
         assert (response.status_code, response.reason_phrase) == (403, "Forbidden")
         assert response.headers["x-why"] == response.headers["X-WHY"] == "no"
-        assert response.text == response.content.decode() and response.json() == {"why": "é"}
-        assert response.is_client_error and not response.is_server_error
-        assert response.is_error and not response.is_success
+        assert response.text == response.content.decode()
+        assert response.json() == {"why": "é"}
+        assert response.is_client_error
+        assert not response.is_server_error
+        assert response.is_error
+        assert not response.is_success
     assert channels.HTTPStatusError("text", request=1, response=2).response == 2
 
 
@@ -46,7 +49,8 @@ def test_status_error_has_httpx_attributes(mock_server):
 def test_error_inherits_from_any_imported_httpx(unreachable_url, monkeypatch, httpx_class):
     monkeypatch.setitem(sys.modules, "httpx", types.SimpleNamespace(ConnectError=httpx_class))
     error = pickle.loads(pickle.dumps(capture_http_error(unreachable_url)))
-    assert isinstance(error, channels.ConnectError) and error.request.method == "GET"
+    assert isinstance(error, channels.ConnectError)
+    assert error.request.method == "GET"
     assert httpx_class is int or not isinstance(httpx_class, type) or isinstance(error, httpx_class)
 
 
@@ -102,7 +106,8 @@ def test_timeout_must_be_a_number():
 )
 def test_messages_raises_if_body_is_not_a_conversation(mock_server, body):
     error = capture_http_error(mock_server(make_response(body=body)).url)
-    assert type(error).__name__ == "HTTPError" and error.response.content == body
+    assert type(error).__name__ == "HTTPError"
+    assert error.response.content == body
 
 
 @pytest.mark.parametrize("call", ["post", "messages"])
@@ -117,9 +122,8 @@ def test_messages_raises_if_body_is_not_a_conversation(mock_server, body):
 )
 def test_truncated_response_raises(mock_server, call, response):
     error = capture_http_error(mock_server(response, closes_connection=True).url, call)
-    assert isinstance(error, channels.TransportError) and not isinstance(
-        error, channels.ConnectError
-    )
+    assert isinstance(error, channels.TransportError)
+    assert not isinstance(error, channels.ConnectError)
 
 
 def test_messages_skips_interim_responses_and_normalizes_rows(mock_server):
@@ -156,7 +160,8 @@ def test_status_204_has_no_body_despite_headers(mock_server):
 def test_messages_raises_for_partial_response(mock_server, status, headers):
     url = mock_server(make_response(f"{status} OK", b"[%s]" % MESSAGE, headers)).url
     error = capture_http_error(url)
-    assert type(error).__name__ == "HTTPError" and url in str(error)
+    assert type(error).__name__ == "HTTPError"
+    assert url in str(error)
 
 
 def test_list_conversations_raises_for_partial_response(mock_server):

@@ -62,7 +62,8 @@ def test_errors_and_reprs_omit_secrets(mock_server, unreachable_url):
 def test_https_verifies_certificate(tls_server, certificate, monkeypatch):
     url = tls_server.url + "/channels/c"
     error = capture_http_error(url, headers=AUTH)
-    assert isinstance(error, channels.ConnectError) and "CERTIFICATE_VERIFY_FAILED" in str(error)
+    assert isinstance(error, channels.ConnectError)
+    assert "CERTIFICATE_VERIFY_FAILED" in str(error)
     monkeypatch.setenv("SSL_CERT_FILE", certificate)
     assert "mismatch" in str(
         capture_http_error(url.replace("127.0.0.1", "localhost"), headers=AUTH)
@@ -70,9 +71,8 @@ def test_https_verifies_certificate(tls_server, certificate, monkeypatch):
     with HttpChannel(url, AUTH) as channel:
         channel.post("A", "private")
         clients = set(tls_server.clients)
-        assert (
-            channel.messages() == [make_message("A", "private")] and tls_server.clients >= clients
-        )
+        assert channel.messages() == [make_message("A", "private")]
+        assert tls_server.clients >= clients
 
 
 def test_cafile_applies_to_one_channel(tls_server, certificate, monkeypatch):
@@ -193,8 +193,11 @@ def test_proxy_tunnels_https(mock_server, certificate, monkeypatch, loopback_nam
     with HttpChannel("https://chat.invalid/c", AUTH) as channel:
         assert channel.messages() == []
     assert proxy.requests[0].path == "chat.invalid:443"
-    assert proxy.headers[0]["Proxy-Authorization"] and not proxy.headers[0]["Authorization"]
-    assert inner[0].startswith("GET /c ") and TOKEN in inner[0] and "Proxy" not in inner[0]
+    assert proxy.headers[0]["Proxy-Authorization"]
+    assert not proxy.headers[0]["Authorization"]
+    assert inner[0].startswith("GET /c ")
+    assert TOKEN in inner[0]
+    assert "Proxy" not in inner[0]
     monkeypatch.setenv("https_proxy", proxy.url.replace("http:", "https:"))
     with pytest.raises(ValueError, match="proxy"):
         HttpChannel("https://chat.invalid/c")

@@ -69,7 +69,8 @@ def test_import_holds_write_lock_during_duplicate_check(cli, spy, db):
         db,
         stdin=encode_transcript([{**make_message("A", "x"), "created_at": 1700000000}]),
     )
-    assert not spy.hooks and read_contents(db) == ["x"]
+    assert not spy.hooks
+    assert read_contents(db) == ["x"]
 
 
 @posix_only
@@ -83,7 +84,9 @@ def test_import_to_url_reports_stored_count_after_failure(cli, server, channel, 
     contents = ["a", "b", "x" * 2**24, "d"]
     transcript = encode_transcript(make_message("A", content) for content in contents)
     error = cli("import", server.url + "/channels/default", stdin=transcript, status=1)
-    assert "413" in error and "2 of 4" in error and get_contents(channel.messages()) == ["a", "b"]
+    assert "413" in error
+    assert "2 of 4" in error
+    assert get_contents(channel.messages()) == ["a", "b"]
 
 
 def test_import_to_url_reports_stored_count_after_interrupt(cli, spec_server, monkeypatch):

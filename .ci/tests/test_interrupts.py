@@ -69,7 +69,8 @@ def test_interrupted_queued_post_blocks_no_other_thread(db):
             thread.start()
             thread.join(5)
     """
-    assert run_python(code, db) == "interrupted" and read_contents(db) == ["later"]
+    assert run_python(code, db) == "interrupted"
+    assert read_contents(db) == ["later"]
 
 
 def test_exit_succeeds_while_daemon_thread_posts(db):
@@ -238,4 +239,5 @@ def test_failed_reentrant_post_does_not_affect_outer_post(spy, db):
         reject_content(channel, "invalid")
         spy.run_after("INSERT", post_reentrantly)
         channel.post("A", "outer")
-    assert not spy.hooks and read_contents(db) == ["outer"]
+    assert not spy.hooks
+    assert read_contents(db) == ["outer"]

@@ -60,7 +60,8 @@ def test_read_only_user_creates_no_files(shared_directory, file, modes):
     listed, rejection = run_python(
         make_other_user_script(code), f"{shared_directory}/{file}"
     ).splitlines()
-    assert listed == f"['default'] {[make_message('A', 'saved')]}" and "readonly" in rejection
+    assert listed == f"['default'] {[make_message('A', 'saved')]}"
+    assert "readonly" in rejection
     assert sorted(os.listdir(shared_directory)) == ["backup.db", "chat.db"]
 
 
@@ -187,7 +188,8 @@ def test_read_only_export_is_one_snapshot(cli, spy, db, monkeypatch, write_phase
     else:
         spy.run_after("FROM snapshot", rewrite_database)
     contents = get_contents(parse_json_lines(cli("read", db, "--all", "--json")))
-    assert not spy.hooks and contents == ["new" if write_phase == "query" else "old" * 1000] * 500
+    assert not spy.hooks
+    assert contents == ["new" if write_phase == "query" else "old" * 1000] * 500
 
 
 @root_only
@@ -258,9 +260,8 @@ def test_single_file_bind_mount_is_read_only(tmp_path, db, name):
     assert remove_timestamps(run_in_container("read", mounted)) == "A:\n    host\n\n"
     assert run_in_container("list", mounted) == "default\n"
     assert run_in_container("backup", mounted, "copy.db") == ""
-    assert read_contents(str(tmp_path / "copy.db")) == ["host"] and os.listdir(
-        tmp_path / "app"
-    ) == [name]
+    assert read_contents(str(tmp_path / "copy.db")) == ["host"]
+    assert os.listdir(tmp_path / "app") == [name]
     assert run_in_container("post", "app/chat.db", "A", "safe", source=".", target="app") == ""
     assert read_contents(db) == ["host", "safe"]
 
@@ -303,9 +304,8 @@ def test_read_only_conn_survives_a_checkpoint(db, monkeypatch):
             conn = reader.conn
             os.write(writer.stdin.fileno(), b"\n")
             writer.stdout.readline()
-            assert (
-                reader.conn is conn and len(conn.execute("SELECT * FROM messages").fetchall()) == 2
-            )
+            assert reader.conn is conn
+            assert len(conn.execute("SELECT * FROM messages").fetchall()) == 2
 
 
 @posix_only

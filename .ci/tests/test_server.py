@@ -91,8 +91,10 @@ def test_server_rejects_invalid_request(server, db, status, cause, sent):
         client.sendall(sent)
         client.shutdown(socket.SHUT_WR)
         headers, body = received.read().split(b"\r\n\r\n")
-    assert headers.startswith(b"HTTP/1.1 %d " % status) and cause in json.loads(body)["error"]
-    assert b"\r\nDate: " in headers and read_contents(db) == []
+    assert headers.startswith(b"HTTP/1.1 %d " % status)
+    assert cause in json.loads(body)["error"]
+    assert b"\r\nDate: " in headers
+    assert read_contents(db) == []
 
 
 def test_server_supports_expect_100_continue(server, db):
@@ -125,7 +127,8 @@ def test_server_rejects_conditional_write(channel, db, backend, method, header):
     with run_server(channels.make_server(store, **ANY_PORT)) as server:
         for etag in send_request(server).headers["ETag"], '"stale"', "*":
             rejection = send_request(server, method, body=MESSAGE, headers={**AUTH, header: etag})
-            assert rejection.status == 400 and header.encode() in rejection.body
+            assert rejection.status == 400
+            assert header.encode() in rejection.body
     assert read_contents(db) == ["kept"]
 
 
@@ -260,7 +263,9 @@ def test_function_store_limits_open_channels():
         assert set(
             run_in_threads(90, lambda n: send_request(server, path=f"/channels/{n // 2}").status)
         ) == {200}
-    assert max(peaks) <= (20, 1) and {duplicates for _, duplicates in peaks} == {1} and opened == []
+    assert max(peaks) <= (20, 1)
+    assert {duplicates for _, duplicates in peaks} == {1}
+    assert opened == []
 
 
 @linux_only
@@ -283,7 +288,8 @@ def test_store_limits_open_files(db, backend):
         for index in range(300):
             assert send_request(server, "POST", f"/channels/{index}", MESSAGE).status == 201
         assert len(os.listdir("/proc/self/fd")) < before + 100
-    assert len(read_contents(db)) == 300 and sorted(closed) == sorted(opened)
+    assert len(read_contents(db)) == 300
+    assert sorted(closed) == sorted(opened)
 
 
 def test_slow_channel_blocks_no_other_conversation():
