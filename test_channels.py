@@ -46,7 +46,7 @@ channels = importlib.import_module(MODULE)
 # --- The contract ---
 
 TEXTS = ["", "  padded \n", "a\0b", "a\r\nb\r", "🔋 é 電池", "\ufeffBOM", "007", "'); DROP --"]
-TEXTS += ["a\u2028b\x85c\x0cd"]  # `splitlines` takes these for line breaks.
+TEXTS += ["a\u2028b\x85c\x0cd"]  # `splitlines` treats these as line breaks.
 
 
 class Role(str, enum.Enum):  # noqa: UP042 (a StrEnum's `str()` already returns its value)
@@ -146,7 +146,7 @@ class ChannelContract:
             if not isinstance(content, str):
                 fix = "Pass agent_name and content through str()."
             with advise_on_failure(
-                f"Rule 4: {content!r:.40} did not come back as exact text. {fix}"
+                f"Rule 4: {content!r:.40} was not returned as exact text. {fix}"
             ):
                 self.channel.post(agent_name, content)
                 assert get_pairs(self.channel.messages()) == posted
@@ -206,7 +206,7 @@ class ChannelContract:
 
         run_in_threads(8, post_messages)
         by_agent = sorted(get_pairs(self.channel.messages()), key=lambda pair: pair[0])
-        assert by_agent == [(str(s), str(n)) for s in range(8) for n in range(10)]
+        assert by_agent == [(str(agent), str(index)) for agent in range(8) for index in range(10)]
 
     @advise_on_failure(
         "Rule 8: every channel on a conversation must use the same lock, not one of its own."
@@ -216,13 +216,13 @@ class ChannelContract:
             # Pausing at every function call makes the posts overlap, even on one core.
             sys.setprofile(lambda *event: time.sleep(1e-5))
             for index in range(5):
-                duplicates[agent_name].post(str(agent_name), str(index))
+                thread_channels[agent_name].post(str(agent_name), str(index))
 
         with ExitStack() as stack:
-            duplicates = [stack.enter_context(self.open_channel(self.name)) for _ in range(4)]
+            thread_channels = [stack.enter_context(self.open_channel(self.name)) for _ in range(4)]
             run_in_threads(4, post_messages)
         by_agent = sorted(get_pairs(self.channel.messages()), key=lambda pair: pair[0])
-        assert by_agent == [(str(s), str(n)) for s in range(4) for n in range(5)]
+        assert by_agent == [(str(agent), str(index)) for agent in range(4) for index in range(5)]
 
     @advise_on_failure("Rule 8: hold the lock while you read, or a read can see half of a post.")
     def test_rule_8_supports_large_concurrent_posts(self):
@@ -250,7 +250,7 @@ class ChannelContract:
         assert get_pairs(self.other.messages()) == [("B", "kept")]
 
     def test_rule_10_closes_idempotently(self):
-        with advise_on_failure("Rule 10: close() must do no harm timestamp it is called twice."):
+        with advise_on_failure("Rule 10: close() must do no harm when it is called twice."):
             with self.open_channel(self.name) as second_channel:
                 second_channel.post("A", "kept")
             second_channel.close()
@@ -503,8 +503,8 @@ class BuiltInContract(ChannelContract):
             assert self.channel.wait(agent_name, after=0, timeout=0)["content"] == "user"
 
     def test_copy_opens_the_same_conversation(self):
-        for duplicate in copy.deepcopy, lambda channel: pickle.loads(pickle.dumps(channel)):
-            with duplicate(self.channel) as second_channel:
+        for copy_channel in copy.deepcopy, lambda channel: pickle.loads(pickle.dumps(channel)):
+            with copy_channel(self.channel) as second_channel:
                 second_channel.post("A", "copied")
         assert self.channel.messages() == [make_message("A", "copied")] * 2
 
@@ -620,7 +620,7 @@ class BuiltInContract(ChannelContract):
 
     def test_subclass_may_use_common_private_names(self):
         for name in "_closed", "_rows", "_handle", "_mode":
-            setattr(self.channel, name, "mine")
+            setattr(self.channel, name, "subclass value")
         self.channel.post("A", "x")
         assert get_contents(self.channel.follow(timeout=0)) == ["x"]
 
@@ -884,7 +884,7 @@ def test_backup_never_overwrites(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "raw_value, sent",
+    "path, expected",
     [
         ("/q3 review/é", "/q3%20review/%C3%A9"),
         ("/a%2Fb?x=y z", "/a%2Fb?x=y%20z"),
@@ -892,10 +892,10 @@ def test_backup_never_overwrites(tmp_path):
         ("/why?", "/why?"),
     ],
 )
-def test_url_is_percent_encoded(spec_server, raw_value, sent):
-    with HttpChannel(spec_server.url + raw_value) as channel:
+def test_url_is_percent_encoded(spec_server, path, expected):
+    with HttpChannel(spec_server.url + path) as channel:
         channel.post("A", "x")
-    assert list(spec_server.conversations) == [sent]
+    assert list(spec_server.conversations) == [expected]
 
 
 @pytest.mark.parametrize("name, escape", [("issue#12", "%23"), ("a#", "%23"), ("a\tb", "%09")])
@@ -1228,13 +1228,13 @@ def test_import_converts_timestamps_to_utc(cli, key):
     timestamps += ["2023/11/14 22:13:20", "14 Nov 2023 22:13:20", "20231114T221320Z"]
     timestamps += ["Tue, 14 November 2023 16:43:20 -0530", "1700000000123456789"]
     expected = dict.fromkeys(timestamps, "2023-11-14 22:13:20")
-    for raw_value in (
+    for raw_timestamp in (
         "2024/01/31 10:00",
         "31 Jan 2024 10:00",
         "20240131T1000",
         "2024-1-31 10:00 GMT",
     ):
-        expected[raw_value] = "2024-01-31 10:00:00"
+        expected[raw_timestamp] = "2024-01-31 10:00:00"
     expected["2024-01-31"] = "2024-01-31 00:00:00"
     cli(
         "import",
@@ -1249,20 +1249,21 @@ def test_import_converts_timestamps_to_utc(cli, key):
 
 
 @pytest.mark.parametrize(
-    "raw_value",
+    "raw_timestamp",
     ["01/03/2027 10:00", "20240102", "2023-02-30", "2024-01-31 10:00 PM", "2024-01-31 10:00 EST"]
     + ["31 Foo 2024", "0001-01-01 00:00+01", "17000000001", "0", "2024-01-31 100"],
 )
-def test_import_keeps_and_reports_unparsed_timestamp(cli, raw_value):
+def test_import_keeps_and_reports_unparsed_timestamp(cli, raw_timestamp):
     saved = encode_transcript(
-        {**make_message("A", "x"), "created_at": timestamp} for timestamp in [raw_value, "later"]
+        {**make_message("A", "x"), "created_at": timestamp}
+        for timestamp in [raw_timestamp, "later"]
     )
     note = cli("import", "a.db", stdin=saved, note_count=1)
-    assert repr(raw_value) in note
+    assert repr(raw_timestamp) in note
     assert "later" not in note
     assert "UTC" in note
     assert "skipped: 2" in cli("import", "a.db", stdin=saved, note_count=1)
-    assert execute_sql("a.db", "SELECT created_at FROM messages") == [(raw_value,), ("later",)]
+    assert execute_sql("a.db", "SELECT created_at FROM messages") == [(raw_timestamp,), ("later",)]
 
 
 def test_import_adds_only_missing_messages_in_both_directions(cli):
@@ -1283,19 +1284,19 @@ def test_import_counts_duplicates_and_adds_messages_without_timestamp(cli):
     cli(
         "import",
         "a.db",
-        stdin=encode_transcript([timed, timed, make_message("A", "remove_timestamps")]),
+        stdin=encode_transcript([timed, timed, make_message("A", "untimed")]),
     )
     execute_sql("a.db", "UPDATE messages SET created_at = '2024/01/31 10:00' WHERE id = 1")
     cli(
         "import",
         "a.db",
-        stdin=encode_transcript([timed, timed, make_message("A", "remove_timestamps"), timed]),
+        stdin=encode_transcript([timed, timed, make_message("A", "untimed"), timed]),
     )
     assert read_contents("a.db") == [
         "timed",
         "timed",
-        "remove_timestamps",
-        "remove_timestamps",
+        "untimed",
+        "untimed",
         "timed",
     ]
     note = cli("import", "a.db", "--append", stdin=encode_transcript([timed]))

@@ -173,7 +173,7 @@ def time_four_agents(channel_class, directory):
         return time_calls(12, lambda _: [take_turn(agent) for agent in agents]) / 4
 
 
-def time_short_sessions(channel_class, directory):
+def time_short_lived_channels(channel_class, directory):
     path = create_database(channel_class, directory, 50)
 
     def run_once(_):
@@ -282,7 +282,7 @@ TABLE = [
     ),
     ("A turn on 1,000, after another process's post", FILES, time_turns_after_external_post),
     ("Four agents, a channel each, taking turns on 1,000", FILES, time_four_agents),
-    ("Open, read 50, post and close, with the file held open", FILES, time_short_sessions),
+    ("Open, read 50, post and close, with the file held open", FILES, time_short_lived_channels),
     ("Open and close 300 channels on one file", FILES, time_many_channels),
     ("Open and read 5,000 once", ALL_FILES, time_open_and_read),
     ("`fetch_messages(agent, 10)`", FILES, time_fetch_messages),

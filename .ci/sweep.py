@@ -53,8 +53,8 @@ def measure_milliseconds(function, repeats=5):
 
 
 def run_command(*arguments):
-    full = [sys.executable, ROOT / "channels.py", *arguments]
-    subprocess.run(full, stdout=subprocess.DEVNULL, env=ENVIRONMENT, check=True)
+    command = [sys.executable, ROOT / "channels.py", *arguments]
+    subprocess.run(command, stdout=subprocess.DEVNULL, env=ENVIRONMENT, check=True)
 
 
 def time_operations(count, size, busy, stack):
@@ -164,7 +164,7 @@ def measure_concurrent_followers(directory, followers=200, posts=20):
             ready.wait()
             return [time.time() - float(each["content"]) for each in islice(following, posts)]
 
-    path, ready = f"{directory}/crowd.db", threading.Barrier(followers + 1, timeout=120)
+    path, ready = f"{directory}/followers.db", threading.Barrier(followers + 1, timeout=120)
     with SqliteChannel(path) as writer, start_server("built-in", path) as server:
         writer.post_many(make_messages(10_000))
         with ThreadPoolExecutor(followers) as pool:

@@ -94,9 +94,9 @@ def test_fast_post_is_ordered_after_slow_one():
             ).rowcount:
                 break
         fast.post("A", "fast")
-        previous = get_contents(fast.messages())
+        contents = get_contents(fast.messages())
         posting.join()
-    assert previous == ["slow", "fast"]
+    assert contents == ["slow", "fast"]
 
 
 def test_four_servers_fit_in_default_connection_limit():
@@ -137,9 +137,11 @@ def test_killed_server_loses_no_acknowledged_post(directory):
         for _ in range(8):
             while not finished.acquire(timeout=0.001):
                 with suppress(HTTPError):
-                    now = channel.messages()
-                    assert now[: len(previous)] == previous, "a post became visible out of order"
-                    previous = now
+                    current = channel.messages()
+                    assert current[: len(previous)] == previous, (
+                        "a post became visible out of order"
+                    )
+                    previous = current
 
     def write_or_read(index):
         with HttpChannel(url, AUTH) as channel:

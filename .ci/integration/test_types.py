@@ -11,7 +11,7 @@ from typing import Any
 from channels import Channel, HttpChannel, HTTPStatusError, Message, SqliteChannel
 
 
-class Mine(Channel):
+class Custom(Channel):
     def post(self, agent_name: str, content: str) -> None: ...
 
     def messages(self) -> list[dict[str, Any]]:
@@ -44,5 +44,5 @@ def test_type_checker_accepts_correct_code_and_rejects_wrong_keys(directory, che
         return subprocess.run(command, stdout=subprocess.PIPE, text=True)
 
     assert (result := run_checker(CALLER)).returncode == 0, result.stdout
-    assert "sender" in run_checker(CALLER + 'Mine().wait("A", after=0)["sender"]\n').stdout
+    assert "sender" in run_checker(CALLER + 'Custom().wait("A", after=0)["sender"]\n').stdout
     assert "sender" in run_checker(CALLER + 'SqliteChannel("").messages()[0]["sender"]\n').stdout

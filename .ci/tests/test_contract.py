@@ -140,7 +140,7 @@ def truncated_suite(tmp_path):
     def run_truncated_suite(added, *options):
         source = SOURCE.with_name("test_channels.py").read_text("utf-8")
         contract_source = source[: source.index("# --- Helpers ---")]
-        (tmp_path / "test_cut.py").write_text(contract_source + added, "utf-8")
+        (tmp_path / "test_truncated.py").write_text(contract_source + added, "utf-8")
         return subprocess.check_output([sys.executable, "-m", "pytest", *options], cwd=tmp_path)
 
     shutil.copy(SOURCE, tmp_path)
@@ -150,7 +150,7 @@ def truncated_suite(tmp_path):
 @pytest.mark.parametrize("fixture", ["a_directory", "setup_directory"])
 def test_contract_runs_inside_subclass_fixture(truncated_suite, fixture):
     subclass_source = f"""
-class TestMine(ChannelContract):
+class TestCustomChannel(ChannelContract):
     @pytest.fixture(autouse=True)
     def {fixture}(self, tmp_path):
         self.directory = tmp_path

@@ -124,9 +124,10 @@ def test_post_works_if_file_is_open_for_writing(db):
 @pytest.mark.parametrize("suffixes", [[""], ["", "-wal", "-shm"]])
 def test_copying_during_concurrent_opens_loses_nothing(channel, db, suffixes):
     reopen_code = """
-        for _ in range(20000):
+        for index in range(20000):
             SqliteChannel(sys.argv[1]).close()
-            if not _: print(flush=True)
+            if index == 0:
+                print(flush=True)
     """
     acknowledged = []
     with start_python(*make_script(reopen_code), db) as child:

@@ -159,14 +159,14 @@ def test_wait_timeout_omits_custom_repr():
 
 @pytest.mark.parametrize("shared", [3, 8])
 def test_follow_detects_new_round_with_short_shared_sequence(shared):
-    def post_round(name):
+    def make_round(name):
         texts = [f"{name} {index}" for index in range(12)]
         texts[2 : 2 + shared] = map(str, range(shared))
         return [make_message("A", text) for text in [*[name] * 6, *texts]]
 
-    channel = ListChannel(post_round("old"))
+    channel = ListChannel(make_round("old"))
     following = channel.follow(after=18, timeout=0)
-    channel.rows = post_round("new")
+    channel.rows = make_round("new")
     assert list(following) == channel.rows
 
 
@@ -278,7 +278,7 @@ def test_follow_detects_clear_interleaved_with_another_conversation(channel, db)
 
 
 class TimedChannel(ListChannel):
-    """A channel whose reads take the expected times on the virtual clock. The last time repeats."""
+    """A channel whose reads take `durations` on the virtual clock. The last duration repeats."""
 
     def __init__(self, clock, *durations):
         super().__init__([make_message("B", "x")])
@@ -403,8 +403,8 @@ def test_follow_repeats_only_latest_second_after_full_redaction(channel, followe
 
 @pytest.mark.parametrize("imported", ["1999-01-01 00:00:00", "2999-01-01 00:00:00"])
 def test_follow_finds_latest_second_despite_imported_timestamp(channel, db, imported):
-    times = sorted([imported, "2020-01-01 00:00:00"], reverse=True)
-    for timestamp in times:
+    timestamps = sorted([imported, "2020-01-01 00:00:00"], reverse=True)
+    for timestamp in timestamps:
         execute_sql(db, "INSERT INTO messages VALUES (NULL, 'default', 'A', 'old', ?)", timestamp)
     following = channel.follow(after=2, timeout=0)
     execute_sql(db, "UPDATE messages SET content = 'reposted' WHERE created_at LIKE '2020%'")

@@ -23,7 +23,7 @@ SEEDS = range(int(os.getenv("SEEDS", "45")))
 POLLS = 40
 # These surround the match lengths (3 and 16), the repost limit (8) and the tails (4 and 128).
 SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 127, 128, 140]
-Entry = namedtuple("Entry", "serial id agent_name text time")
+Entry = namedtuple("Entry", "serial id agent_name text created_at")
 
 
 class Finished(Exception):
@@ -161,24 +161,24 @@ class Simulation:
 class ContractSimulation(Simulation):
     """A conversation that only `post` and `clear` ever change."""
 
-    def new_round(self):
+    def start_new_round(self):
         self.clear()
         for _ in range(self.rng.randint(1, 3)):
             self.post()
 
     def repost_with_other_conversation(self):
         """Clear both, and post the same messages, with the other's taking the ids in between."""
-        again = self.entries[: self.rng.choice(SIZES)]
+        reposted = self.entries[: self.rng.choice(SIZES)]
         self.clear()
         self.clear_other_conversation()
-        for entry in again:
+        for entry in reposted:
             self.add_entry(entry.agent_name, entry.text, self.now)
             self.post_to_other_conversation()
 
     def get_actions(self):
         rounds = [
             self.clear,
-            self.new_round,
+            self.start_new_round,
             self.repost_prefix,
             self.repost_with_other_conversation,
         ]
@@ -205,7 +205,7 @@ class Uppercasing(channels.SqliteChannel):
 def simulations(store, db, monkeypatch):
     """A generator of simulations and their channels, which calls `check_poll` for each poll.
 
-    A poll is all the reads that a follower makes before it sleeps or hands over a message.
+    A poll is all the reads that a follower makes before it sleeps or yields a message.
     """
     read_rows = channels._read_rows
 
@@ -285,7 +285,7 @@ def follow_all(simulations, simulation_class, check_poll):
 
 def wait_on_all(simulations, simulation_class, check_poll):
     """Wait for the Writer repeatedly. Call `check_poll` with each poll's result, if it has one."""
-    returned = 0
+    result_count = 0
     for simulation, channel in simulations(
         simulation_class, lambda simulation: check_poll(simulation, None)
     ):
@@ -296,8 +296,8 @@ def wait_on_all(simulations, simulation_class, check_poll):
                     simulation,
                     channel.wait("Writer", after=len(simulation.entries))["content"].lower(),
                 )
-                returned += 1
-    assert returned > len(SEEDS)
+                result_count += 1
+    assert result_count > len(SEEDS)
 
 
 def get_new_entries(simulation):
@@ -325,8 +325,8 @@ def repeats_previous_round(simulation, skipped):
     if get_new_entries(simulation) != simulation.polled or not simulation.before:
         return False
     old = [entry[1:] for entry in simulation.before]  # This is all that a follower can see.
-    duplicates = [entry[1:] for entry in skipped if entry[1:] in old]
-    return old[-1] in duplicates or len(duplicates) > 8
+    reposted = [entry[1:] for entry in skipped if entry[1:] in old]
+    return old[-1] in reposted or len(reposted) > 8
 
 
 @EVERY_STORE
@@ -368,8 +368,10 @@ def get_max_repeats(simulation):
     if retained[-3:] == simulation.before[-3:] and len({entry[1:] for entry in retained[-3:]}) == 3:
         return 0 if simulation.has_ids or not simulation.repeats_texts else 16
     if simulation.has_ids:  # It may go back as far as the start of the newest second.
-        times = [entry.time for entry in simulation.before]
-        newest = [i for i, e in enumerate(retained) if e.time in (max(times), times[-1])]
+        timestamps = [entry.created_at for entry in simulation.before]
+        newest = [
+            i for i, e in enumerate(retained) if e.created_at in (max(timestamps), timestamps[-1])
+        ]
         return len(retained) - min(newest, default=len(retained))
     sequences = zip(simulation.before, simulation.before[1:], simulation.before[2:], strict=False)
     sequences = {each for each in sequences if len({entry[1:] for entry in each}) == 3}
@@ -404,12 +406,16 @@ def test_follow_is_exact_once_settled_and_otherwise_repeats(simulations, store):
 def test_wait_is_exact_once_settled_and_otherwise_returns_old_message(simulations):
     def could_be_an_edit(entry, simulation):
         """Return whether this replaced its agent's message within a second, with no clear."""
-        keys = [(old.id, old.agent_name, old.time) for old in simulation.before]
+        keys = [(old.id, old.agent_name, old.created_at) for old in simulation.before]
         no_clear = (
             simulation.polled[0] not in get_new_entries(simulation)
             or "import_old" in simulation.changes
         )
-        return simulation.has_ids and no_clear and (entry.id, entry.agent_name, entry.time) in keys
+        return (
+            simulation.has_ids
+            and no_clear
+            and (entry.id, entry.agent_name, entry.created_at) in keys
+        )
 
     def check_poll(simulation, text):
         if is_first_response(simulation, text):

@@ -6,8 +6,8 @@ from support import execute_sql, read_contents
 
 
 @posix_only
-@pytest.mark.parametrize("child_channel", ["channel", "SqliteChannel(path)"])
-def test_child_posts_after_parent_closes(db, child_channel):
+@pytest.mark.parametrize("expression", ["channel", "SqliteChannel(path)"])
+def test_child_posts_after_parent_closes(db, expression):
     code = f"""
         os.chdir(os.path.dirname(sys.argv[1]))
         channel, memory, path = SqliteChannel("chat.db"), SqliteChannel(":memory:"), sys.argv[1]
@@ -15,20 +15,20 @@ def test_child_posts_after_parent_closes(db, child_channel):
         channel.post("parent", "first")
         memory.post("parent", "remembered")
         SqliteChannel(path).messages()  # Never closed.
-        (started, tell_parent), (closed, tell_child) = os.pipe(), os.pipe()
+        (started_read_fd, started_write_fd), (closed_read_fd, closed_write_fd) = os.pipe(), os.pipe()
         if os.fork() == 0:
             assert not os.path.exists(path + "-wal"), "a connection crossed the fork"
-            mine = {child_channel}
-            mine.post("child", memory.messages()[0]["content"])
-            os.write(tell_parent, b".")
-            os.read(closed, 1)
+            child_channel = {expression}
+            child_channel.post("child", memory.messages()[0]["content"])
+            os.write(started_write_fd, b".")
+            os.read(closed_read_fd, 1)
             for index in range(20):
-                mine.post("child", index)
+                child_channel.post("child", index)
             os._exit(0)
-        os.close(tell_parent)
-        os.read(started, 1)
+        os.close(started_write_fd)
+        os.read(started_read_fd, 1)
         channel.close()
-        os.write(tell_child, b".")
+        os.write(closed_write_fd, b".")
         os.wait()
     """
     run_python(code, db)
@@ -40,13 +40,13 @@ def test_child_posts_after_parent_closes_conn(db):
     code = """
         channel = SqliteChannel(sys.argv[1])
         inherited = channel.conn
-        closed, tell_child = os.pipe()
+        closed_read_fd, closed_write_fd = os.pipe()
         if os.fork() == 0:
-            os.read(closed, 1)
+            os.read(closed_read_fd, 1)
             channel.post("child", channel.conn is not inherited)
             os._exit(0)
         channel.close()
-        os.write(tell_child, b".")
+        os.write(closed_write_fd, b".")
         assert os.wait()[1] == 0
     """
     slow_child = "os.register_at_fork(after_in_child=lambda: time.sleep(0.1))"
@@ -60,27 +60,27 @@ def test_fork_and_close_wait_for_query_on_conn(db, action):
     code = """
         import signal
         channel = SqliteChannel(sys.argv[1])
-        conn, inside, left = channel.conn, threading.Event(), []
+        conn, is_in_query, fetched_rows = channel.conn, threading.Event(), []
         def delay_row(*row):
-            left.append(time.sleep(0.02))
-            if len(left) == 3:
-                inside.set()
+            fetched_rows.append(time.sleep(0.02))
+            if len(fetched_rows) == 3:
+                is_in_query.set()
         conn.row_factory = delay_row
         query = " UNION ALL ".join(["SELECT 1"] * 8)
         thread = threading.Thread(target=lambda: conn.execute(query).fetchall())
         thread.start()
-        inside.wait()
+        is_in_query.wait()
         if sys.argv[2] == "close":
             channel.close()
         elif os.fork() == 0:
             signal.alarm(10)
-            channel.post("child", len(left))
+            channel.post("child", len(fetched_rows))
             os._exit(0)
         else:
             os.wait()
             conn.row_factory = None
             print(*conn.execute("SELECT content FROM messages").fetchone())
-        print(len(left))
+        print(len(fetched_rows))
     """
     assert run_python(code, db, action).split() == ["8"] * (2 if action == "fork" else 1)
 
@@ -110,8 +110,8 @@ def test_fork_is_safe_while_threads_post(db):
         channel = SqliteChannel(sys.argv[1])
         def post_messages(agent_name):
             for index in range(100):
-                mine = channel if agent_name else SqliteChannel(sys.argv[1])
-                mine.post("thread", f"{agent_name}-{index}")
+                thread_channel = channel if agent_name else SqliteChannel(sys.argv[1])
+                thread_channel.post("thread", f"{agent_name}-{index}")
         threads = [threading.Thread(target=post_messages, args=(index,)) for index in range(6)]
         for thread in threads:
             thread.start()

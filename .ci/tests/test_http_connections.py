@@ -97,17 +97,17 @@ def test_connection_closed_while_idle_is_replaced(mock_server):
     assert len(server.requests) == count_connections(server) == 3
 
 
-@pytest.mark.parametrize("close_time", ["during the call", "after it"])
-def test_close_leaves_no_connection(mock_server, close_time):
+@pytest.mark.parametrize("close_phase", ["during the call", "after it"])
+def test_close_leaves_no_connection(mock_server, close_phase):
     def respond_to(handler):
-        if close_time == "during the call":
+        if close_phase == "during the call":
             channel.close()
         handler.wfile.write(make_response())
 
     server = mock_server(respond_to)
     channel = HttpChannel(server.url)
     channel.post("A", "x")
-    if close_time == "after it":
+    if close_phase == "after it":
         channel.close()
     wait_until(lambda: server.requests[0].connection.fileno() == -1)
 
@@ -304,9 +304,7 @@ def test_post_works_in_finalizer_at_exit(spec_server):
 @pytest.mark.parametrize("backend", ["server", "spec_server"])
 def test_signal_handler_timeout_reaches_the_caller(request, backend, call):
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
-        pytest.skip(
-            "an abandoned socket is finalized at any later close_time, and may take the alarm"
-        )
+        pytest.skip("an abandoned socket is finalized at any later time, and may receive the alarm")
     code = f"""
         channel = HttpChannel(sys.argv[1] + "/channels/c", {AUTH})
         channel.post("A", "x")

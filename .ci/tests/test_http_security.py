@@ -77,8 +77,8 @@ def test_https_verifies_certificate(tls_server, certificate, monkeypatch):
 
 def test_cafile_applies_to_one_channel(tls_server, certificate, monkeypatch):
     url = tls_server.url + "/channels"
-    with monkeypatch.context() as elsewhere:
-        elsewhere.chdir(Path(certificate).parent)
+    with monkeypatch.context() as patch:
+        patch.chdir(Path(certificate).parent)
         channel = HttpChannel(url + "/c", AUTH, cafile=Path("cert.pem"))
     with channel, pickle.loads(pickle.dumps(channel)) as second_channel:
         channel.post("A", "private")

@@ -45,10 +45,10 @@ POST = "with SqliteChannel(sys.argv[1]) as channel: channel.post('A', 'x')"
 @pytest.mark.parametrize("modes", [(0o444, 0o555), (0o666, 0o555), (0o444, 0o777)], ids=str)
 def test_read_only_user_creates_no_files(shared_directory, file, modes):
     code = """
-        with SqliteChannel(sys.argv[1]) as copy:
-            print(copy.list_conversations(copy.path), copy.messages())
+        with SqliteChannel(sys.argv[1]) as reader:
+            print(reader.list_conversations(reader.path), reader.messages())
             try:
-                copy.post("A", "no")
+                reader.post("A", "no")
             except sqlite3.OperationalError as error:
                 print(error)
     """
@@ -239,8 +239,8 @@ def test_single_file_bind_mount_is_read_only(tmp_path, db, name):
     def run_in_container(*command, source=db, target=tmp_path / "app" / name):
         mount = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
         start = ["unshare", "-m", "sh", "-c", mount, "sh", source, target, sys.executable, SOURCE]
-        done = subprocess.run([*start, *command], cwd=tmp_path, capture_output=True, text=True)
-        return done.stdout + done.stderr
+        result = subprocess.run([*start, *command], cwd=tmp_path, capture_output=True, text=True)
+        return result.stdout + result.stderr
 
     if subprocess.run(["unshare", "-m", "true"]).returncode:
         pytest.skip("needs a mount namespace")

@@ -264,7 +264,7 @@ def test_function_store_limits_open_channels():
             run_in_threads(90, lambda n: send_request(server, path=f"/channels/{n // 2}").status)
         ) == {200}
     assert max(peaks) <= (20, 1)
-    assert {duplicates for _, duplicates in peaks} == {1}
+    assert {same_name_count for _, same_name_count in peaks} == {1}
     assert opened == []
 
 
