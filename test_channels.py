@@ -230,6 +230,7 @@ class ChannelContract:
             for index in range(10):
                 self.channel.post(str(agent_name), content)
                 pairs = get_pairs(self.channel.messages())
+                # With a named result, pytest does not print megabytes of content on failure.
                 is_intact = all(text == content for _, text in pairs)
                 assert is_intact
                 assert [name for name, _ in pairs].count(str(agent_name)) == index + 1
@@ -291,7 +292,8 @@ class ChannelContract:
 if os.getenv("CHANNELS_TEST_URL"):
 
     class TestYourServer(ChannelContract):
-        url, token = os.environ["CHANNELS_TEST_URL"].rstrip("/"), os.getenv("CHANNELS_TOKEN")
+        url = os.environ["CHANNELS_TEST_URL"].rstrip("/")
+        token = os.getenv("CHANNELS_TOKEN")
 
         def open_channel(self, name):
             headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
@@ -350,7 +352,7 @@ class SpecHandler(BaseHTTPRequestHandler):
     """The spec's server: HTTP/1.0, in memory, keyed by raw path, with the default backlog."""
 
     def handle_request(self):
-        conversations, status, body = self.server.conversations, 204, b""
+        conversations = self.server.conversations
         if self.command == "GET":
             status, body = 200, json.dumps(conversations.get(self.path, [])).encode()
         elif self.command == "POST":
@@ -360,6 +362,7 @@ class SpecHandler(BaseHTTPRequestHandler):
                 make_message(sent["agent_name"], sent["content"])
             )
         else:
+            status, body = 204, b""
             conversations.pop(self.path, None)
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
@@ -426,7 +429,10 @@ def reject_content(channel, text):
 
 def capture_http_error(url, call="messages", headers=None, timeout=5):
     with HttpChannel(url, headers, timeout) as channel, pytest.raises(channels.HTTPError) as caught:
-        channel.post("A", "x") if call == "post" else getattr(channel, call)()
+        if call == "post":
+            channel.post("A", "x")
+        else:
+            getattr(channel, call)()
     return caught.value
 
 
@@ -651,7 +657,8 @@ class BuiltInContract(ChannelContract):
             worker.result()
 
     def test_channel_matches_list_model(self):
-        rng, expected = random.Random(1), []
+        rng = random.Random(1)
+        expected = []
         for _ in range(200):
             batch = [make_message(rng.choice("AB"), rng.choice(TEXTS)) for _ in range(2)]
             action = rng.random()
@@ -720,10 +727,8 @@ def test_schema_matches_the_spec(channel, db):
         ("content", "TEXT", 1, None, 0),
         ("created_at", "TEXT", 1, "CURRENT_TIMESTAMP", 0),
     ]
-    assert [key[2] for key in execute_sql(db, "PRAGMA index_info(messages_channel)")] == [
-        "channel",
-        "id",
-    ]
+    index_columns = execute_sql(db, "PRAGMA index_info(messages_channel)")
+    assert [column[2] for column in index_columns] == ["channel", "id"]
     assert execute_sql(db, "PRAGMA journal_mode") == [("wal",)]
 
 
@@ -731,10 +736,7 @@ def test_fetch_messages_returns_ids_and_timestamps(channel):
     channel.post("A", "x")
     (first,) = channel.fetch_messages()
     assert re.fullmatch(TIMESTAMP_PATTERN, first.pop("created_at"))
-    assert first == {
-        "id": 1,
-        **make_message("A", "x"),
-    }
+    assert first == {"id": 1, **make_message("A", "x")}
     assert ListChannel([make_message("A", "x")]).fetch_messages() == [
         {"id": None, **make_message("A", "x"), "created_at": None}
     ]
@@ -806,7 +808,8 @@ def test_path_is_literal_and_named_in_errors(tmp_path, monkeypatch):
         SqliteChannel("file::memory:?cache=shared")
     with SqliteChannel(":memory:") as one, SqliteChannel(":memory:") as two:
         one.post("A", "private")
-        assert two.messages() == [] == os.listdir()
+        assert two.messages() == []
+        assert os.listdir() == []
     with SqliteChannel(Path("50% #1 é.db")) as channel:
         channel.post("A", "odd name")
     assert list_files(tmp_path) == ["50% #1 é.db"]
@@ -932,14 +935,14 @@ def test_follow_restarts_its_timeout_after_each_message():
 
 def test_wait_skips_old_messages_and_other_agents():
     channel = ListChannel([make_message("A", "old")])
-    threading.Timer(
-        0.05, channel.post_many, [[make_message("B", "noise"), make_message("A", "new")]]
-    ).start()
+    new_messages = [make_message("B", "noise"), make_message("A", "new")]
+    threading.Timer(0.05, channel.post_many, [new_messages]).start()
     assert channel.wait("A", after=1, timeout=5) == make_message("A", "new")
 
 
 def test_afollow_reads_in_a_thread_with_task_context():
-    user, readers = contextvars.ContextVar("user"), set()
+    user = contextvars.ContextVar("user")
+    readers = set()
 
     class Watched(ListChannel):
         def messages(self):
@@ -980,10 +983,8 @@ def test_server_supports_conditional_get(server, channel):
     conditional_headers = {**AUTH, "If-None-Match": "W/" + send_request(server).headers["ETag"]}
     assert send_request(server, headers=conditional_headers).status == 304
     channel.post("A", "two")
-    delta, plain = (
-        send_request(server, headers={**conditional_headers, "A-IM": "feed"}),
-        send_request(server, headers=conditional_headers),
-    )
+    delta = send_request(server, headers={**conditional_headers, "A-IM": "feed"})
+    plain = send_request(server, headers=conditional_headers)
     assert (delta.status, json.loads(delta.body)) == (226, [make_message("A", "two")])
     assert (plain.status, get_contents(json.loads(plain.body))) == (200, ["one", "two"])
 
@@ -999,9 +1000,8 @@ def test_list_conversations_works_over_http(db, in_memory):
     with run_server(channels.make_server(":memory:" if in_memory else db, **ANY_PORT)) as server:
         url = server.url + "/channels"
         assert HttpChannel.list_conversations(url, AUTH) == []
-        assert (
-            capture_http_error(url, headers=AUTH).response.status_code == 404
-        )  # It is not a conversation.
+        # The URL of the list is not a conversation.
+        assert capture_http_error(url, headers=AUTH).response.status_code == 404
         for name in names:
             with HttpChannel(f"{url}/{quote(name, safe='')}", AUTH) as channel:
                 channel.post("A", "x")
@@ -1055,25 +1055,19 @@ def test_server_accepts_any_channel_as_store(capsys):
 @pytest.mark.parametrize("backend", ["file", "url"])
 def test_commands_post_read_and_clear(cli, request, monkeypatch, backend):
     monkeypatch.setenv("CHANNELS_TOKEN", TOKEN + "\n")
-    target = (
-        "own.db" if backend == "file" else request.getfixturevalue("server").url + "/channels/c"
-    )
+    if backend == "file":
+        target = "own.db"
+    else:
+        target = request.getfixturevalue("server").url + "/channels/c"
     cli("post", target, "A", "one")
     cli("post", target, "B", stdin="\ufeffé\r\ntwo\n".encode())
     cli("post", target, "A", "--", "--three")
-    assert (
-        remove_timestamps(cli("read", target))
-        == "A:\n    one\n\nB:\n    é\n    two\n\nA:\n    --three\n\n"
-    )
-    assert get_contents(parse_json_lines(cli("read", target, "--json"))) == [
-        "one",
-        "é\r\ntwo\n",
-        "--three",
-    ]
-    assert (
-        remove_timestamps(cli("read", target, "--agent", "B", "--last", "1"))
-        == "B:\n    é\n    two\n\n"
-    )
+    output = remove_timestamps(cli("read", target))
+    assert output == "A:\n    one\n\nB:\n    é\n    two\n\nA:\n    --three\n\n"
+    exported = parse_json_lines(cli("read", target, "--json"))
+    assert get_contents(exported) == ["one", "é\r\ntwo\n", "--three"]
+    filtered_output = remove_timestamps(cli("read", target, "--agent", "B", "--last", "1"))
+    assert filtered_output == "B:\n    é\n    two\n\n"
     assert cli("read", target, "--last", "0") == cli("clear", target) == cli("read", target) == ""
 
 
@@ -1236,16 +1230,10 @@ def test_import_converts_timestamps_to_utc(cli, key):
     ):
         expected[raw_timestamp] = "2024-01-31 10:00:00"
     expected["2024-01-31"] = "2024-01-31 00:00:00"
-    cli(
-        "import",
-        "a.db",
-        stdin=encode_transcript(
-            {**make_message("A", "x"), key: timestamp} for timestamp in expected
-        ),
-    )
-    assert execute_sql("a.db", "SELECT created_at FROM messages") == [
-        (t,) for t in expected.values()
-    ]
+    items = [{**make_message("A", "x"), key: timestamp} for timestamp in expected]
+    cli("import", "a.db", stdin=encode_transcript(items))
+    rows = execute_sql("a.db", "SELECT created_at FROM messages")
+    assert [created_at for (created_at,) in rows] == list(expected.values())
 
 
 @pytest.mark.parametrize(
@@ -1254,10 +1242,9 @@ def test_import_converts_timestamps_to_utc(cli, key):
     + ["31 Foo 2024", "0001-01-01 00:00+01", "17000000001", "0", "2024-01-31 100"],
 )
 def test_import_keeps_and_reports_unparsed_timestamp(cli, raw_timestamp):
-    saved = encode_transcript(
-        {**make_message("A", "x"), "created_at": timestamp}
-        for timestamp in [raw_timestamp, "later"]
-    )
+    timestamps = [raw_timestamp, "later"]
+    items = [{**make_message("A", "x"), "created_at": timestamp} for timestamp in timestamps]
+    saved = encode_transcript(items)
     note = cli("import", "a.db", stdin=saved, note_count=1)
     assert repr(raw_timestamp) in note
     assert "later" not in note
@@ -1281,40 +1268,25 @@ def test_import_adds_only_missing_messages_in_both_directions(cli):
 
 def test_import_counts_duplicates_and_adds_messages_without_timestamp(cli):
     timed = {**make_message("A", "timed"), "created_at": "2024-01-31T12:00:00+02:00"}
-    cli(
-        "import",
-        "a.db",
-        stdin=encode_transcript([timed, timed, make_message("A", "untimed")]),
-    )
+    untimed = make_message("A", "untimed")
+    cli("import", "a.db", stdin=encode_transcript([timed, timed, untimed]))
     execute_sql("a.db", "UPDATE messages SET created_at = '2024/01/31 10:00' WHERE id = 1")
-    cli(
-        "import",
-        "a.db",
-        stdin=encode_transcript([timed, timed, make_message("A", "untimed"), timed]),
-    )
-    assert read_contents("a.db") == [
-        "timed",
-        "timed",
-        "untimed",
-        "untimed",
-        "timed",
-    ]
+    cli("import", "a.db", stdin=encode_transcript([timed, timed, untimed, timed]))
+    assert read_contents("a.db") == ["timed", "timed", "untimed", "untimed", "timed"]
     note = cli("import", "a.db", "--append", stdin=encode_transcript([timed]))
     assert "added: 1" in note
     assert len(read_contents("a.db")) == 6
 
 
 def test_import_matches_counter_model(cli):
-    rng, expected = random.Random(3), Counter()
+    rng = random.Random(3)
+    expected = Counter()
     keys = "channel", "agent_name", "content", "created_at"
     choices = ["a", ""], ["a", ""], ["a", "", "\0é"], ["2024-01-31 10:00:00", "2024-01-31 10:00:01"]
     for size in range(0, 60, 6):
         rows = [tuple(map(rng.choice, choices)) for _ in range(size)]
-        cli(
-            "import",
-            "a.db",
-            stdin=encode_transcript(dict(zip(keys, each, strict=True)) for each in rows),
-        )
+        items = [dict(zip(keys, row, strict=True)) for row in rows]
+        cli("import", "a.db", stdin=encode_transcript(items))
         expected |= Counter(rows)
         assert Counter(execute_sql("a.db", f"SELECT {', '.join(keys)} FROM messages")) == expected
 
@@ -1325,10 +1297,8 @@ def test_export_preserves_every_conversation(cli):
         cli("post", "a.db", "AB"[index % 2], TEXTS[index + 2], "--name", name)
     execute_sql("a.db", "UPDATE messages SET created_at = '2020-01-0' || id || ' 00:00:00'")
     cli("post", "b.db", "B", "already here")
-    before, exported = (
-        execute_sql("b.db", all_rows),
-        cli("read", "a.db", "--all", "--json").encode(),
-    )
+    before = execute_sql("b.db", all_rows)
+    exported = cli("read", "a.db", "--all", "--json").encode()
     cli("import", "b.db", stdin=exported)
     assert execute_sql("b.db", all_rows) == before + execute_sql("a.db", all_rows)
     latest = cli("read", "a.db", "--all", "--agent", "A", "--last", "1")
@@ -1366,9 +1336,8 @@ def test_import_to_url_requires_one_conversation(cli, spec_server):
     ]
     error = cli("import", spec_server.url, stdin=json.dumps(rows).encode(), status=1)
     assert re.search("several.*--name", error)
-    assert "created_at" in cli(
-        "import", spec_server.url, stdin=json.dumps(rows[0]).encode(), note_count=1
-    )
+    note = cli("import", spec_server.url, stdin=json.dumps(rows[0]).encode(), note_count=1)
+    assert "created_at" in note
     assert cli("read", spec_server.url) == "A:\n    a\n\n"
     assert parse_json_lines(cli("read", spec_server.url, "--json"))[0]["created_at"] is None
 

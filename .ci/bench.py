@@ -53,7 +53,8 @@ swarms = import_swarms()
 
 class Urllib3Channel:
     def __init__(self, url, headers):
-        self.url, self.client = url, urllib3.PoolManager(headers=headers, retries=False, timeout=30)
+        self.url = url
+        self.client = urllib3.PoolManager(headers=headers, retries=False, timeout=30)
         self.close = self.client.clear
 
     def send_request(self, method, body=None):
@@ -73,7 +74,8 @@ class AgentsSession:
     def __init__(self, path, name="default"):
         from agents import SQLiteSession
 
-        self.session, self.loop = SQLiteSession(name, path), asyncio.new_event_loop()
+        self.session = SQLiteSession(name, path)
+        self.loop = asyncio.new_event_loop()
 
     def post_many(self, rows):
         self.loop.run_until_complete(self.session.add_items(rows))
@@ -113,9 +115,8 @@ def time_calls(count, function, thread_count=1):
 
 def create_database(channel_class, directory, count=0, text=TEXT):
     path = f"{directory}/chat.db"
-    with closing(
-        (channel_class if channel_class is AgentsSession else channels.SqliteChannel)(path)
-    ) as channel:
+    writer_class = channel_class if channel_class is AgentsSession else channels.SqliteChannel
+    with closing(writer_class(path)) as channel:
         channel.post_many(make_messages(count, text))
     return path
 
@@ -153,7 +154,8 @@ def make_turn_workload(size, count=50, function=take_turn):
 
 def time_turns_after_external_post(channel_class, directory):
     """Time only the turns. Before each, another process posts and reports that."""
-    path, seconds = create_database(channel_class, directory, 1000), []
+    path = create_database(channel_class, directory, 1000)
+    seconds = []
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with start_process(sys.executable, "-c", OTHER_AGENT, path, TEXT, cwd=ROOT, **pipes) as other:
         with closing(channel_class(path)) as channel:
@@ -300,10 +302,8 @@ TABLE = [
     ("Import", MODULES, time_import),
 ]
 SERVERS = {}
-BUILT_IN_SERVERS = {
-    "channels": "built-in",
-    "released": "baseline",
-}  # The key is the client's module.
+# The key is the client's module.
+BUILT_IN_SERVERS = {"channels": "built-in", "released": "baseline"}
 
 
 def measure_row(implementations, workload, root_directory):

@@ -59,11 +59,9 @@ def run_command(*arguments):
 
 def time_operations(count, size, busy, stack):
     directory = stack.enter_context(tempfile.TemporaryDirectory())
-    path, transcript_path, batch = (
-        f"{directory}/chat.db",
-        f"{directory}/saved.json",
-        make_messages(count, "x" * size),
-    )
+    path = f"{directory}/chat.db"
+    transcript_path = f"{directory}/saved.json"
+    batch = make_messages(count, "x" * size)
     file = stack.enter_context(SqliteChannel(path))
     url = stack.enter_context(start_server("built-in", path)).url + "/channels/default"
     remote = stack.enter_context(HttpChannel(url, AUTH))
@@ -130,7 +128,8 @@ def get_cpu_seconds(process):
 def measure_idle_follower(title, channel, server=None, seconds=20):
     with channel:
         following = channel.follow(after=10**6, timeout=seconds)
-        start, server_start = time.process_time(), server and get_cpu_seconds(server)
+        start = time.process_time()
+        server_start = server and get_cpu_seconds(server)
         assert list(following) == []
         report = f"{(time.process_time() - start) / seconds:.1%} of a core"
         if server:
@@ -164,7 +163,8 @@ def measure_concurrent_followers(directory, followers=200, posts=20):
             ready.wait()
             return [time.time() - float(each["content"]) for each in islice(following, posts)]
 
-    path, ready = f"{directory}/followers.db", threading.Barrier(followers + 1, timeout=120)
+    path = f"{directory}/followers.db"
+    ready = threading.Barrier(followers + 1, timeout=120)
     with SqliteChannel(path) as writer, start_server("built-in", path) as server:
         writer.post_many(make_messages(10_000))
         with ThreadPoolExecutor(followers) as pool:
@@ -205,7 +205,8 @@ def get_peak_memory(process):
 def measure_follow_latency(title, open_channel):
     with open_channel() as writer, open_channel() as channel:
         writer.post_many(make_messages(1000))
-        following, delays = channel.follow(after=1000, timeout=5), []
+        following = channel.follow(after=1000, timeout=5)
+        delays = []
         for index in range(30):
             post = threading.Timer(index * 0.004, lambda: writer.post("A", time.perf_counter()))
             post.start()

@@ -47,5 +47,6 @@ class PostgresChannel(Channel):
 
 
 if __name__ == "__main__":
-    token, port = os.environ["CHANNELS_TOKEN"], int(sys.argv[1])
+    token = os.environ["CHANNELS_TOKEN"]
+    port = int(sys.argv[1])
     make_server(PostgresChannel, token=token, port=port).serve_forever()

@@ -26,10 +26,8 @@ def assert_caught_as(error, *names):
 
 @pytest.mark.parametrize("status", ["302 Found", "404 Not Found", "503 Service Unavailable"])
 def test_status_errors_match_httpx(mock_server, status):  # noqa: F811
-    url = (
-        mock_server(make_response(status, b'{"why": "no"}', "Location: /other\r\n")).url
-        + "/q3 review/é"
-    )
+    server = mock_server(make_response(status, b'{"why": "no"}', "Location: /other\r\n"))
+    url = server.url + "/q3 review/é"
     with pytest.raises(httpx.HTTPStatusError) as caught:
         httpx.get(url).raise_for_status()
     actual, expected = capture_http_error(url), caught.value
@@ -49,12 +47,8 @@ def test_transport_errors_match_httpx():
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         assert_caught_as(capture_http_error(url), "ConnectError", "TransportError", "HTTPError")
         silent.listen()
-        assert_caught_as(
-            capture_http_error(url, timeout=0.1),
-            "ReadTimeout",
-            "TimeoutException",
-            "TransportError",
-        )
+        error = capture_http_error(url, timeout=0.1)
+        assert_caught_as(error, "ReadTimeout", "TimeoutException", "TransportError")
 
 
 @pytest.mark.parametrize("path", ["/q3 review/é", "/50%/%2F", '/[a]|^{b}`"\\?q=é {x}`&y=/?'])

@@ -19,7 +19,8 @@ def run_command(*command):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_package_installs_without_dependencies(source):
     os.remove("channels.py")
-    requirement, offline = f"git+{ROOT.as_uri()}", []
+    requirement = f"git+{ROOT.as_uri()}"
+    offline = []
     if source == "wheel":
         run_command(sys.executable, "-m", "pip", "wheel", "-q", ROOT)
         (requirement,) = glob.glob("*.whl")
@@ -30,6 +31,5 @@ def test_package_installs_without_dependencies(source):
     installed = [package for package in listed if package["name"] not in ("pip", "setuptools")]
     assert installed == [{"name": "agent-channels", "version": channels.__version__}]
     run_command("env/bin/channels", "post", "chat.db", "Researcher", "text")
-    assert run_command("env/bin/python", "-m", "channels", "read", "chat.db").endswith(
-        "\n    text\n\n"
-    )
+    output = run_command("env/bin/python", "-m", "channels", "read", "chat.db")
+    assert output.endswith("\n    text\n\n")

@@ -88,10 +88,9 @@ def test_fast_post_is_ordered_after_slow_one():
         fast.db.execute(DELAY_TRIGGER)
         posting = threading.Thread(target=slow.post, args=("A", "slow"))
         posting.start()
+        select_sleeping = "SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
         while posting.is_alive():
-            if fast.db.execute(
-                "SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
-            ).rowcount:
+            if fast.db.execute(select_sleeping).rowcount:
                 break
         fast.post("A", "fast")
         contents = get_contents(fast.messages())
@@ -118,7 +117,8 @@ def test_four_servers_fit_in_default_connection_limit():
 def test_killed_server_loses_no_acknowledged_post(directory):
     *backends, front = ports = [find_free_port() for _ in range(3)]
     (directory / "nginx.conf").write_text(NGINX % tuple(ports))
-    url, acknowledged = f"http://127.0.0.1:{front}/channels/shared", []
+    url = f"http://127.0.0.1:{front}/channels/shared"
+    acknowledged = []
     finished = threading.Semaphore(0)
 
     def write(agent_name, channel):
@@ -138,14 +138,16 @@ def test_killed_server_loses_no_acknowledged_post(directory):
             while not finished.acquire(timeout=0.001):
                 with suppress(HTTPError):
                     current = channel.messages()
-                    assert current[: len(previous)] == previous, (
-                        "a post became visible out of order"
-                    )
+                    prefix = current[: len(previous)]
+                    assert prefix == previous, "a post became visible out of order"
                     previous = current
 
     def write_or_read(index):
         with HttpChannel(url, AUTH) as channel:
-            write(index, channel) if index else read(channel)
+            if index:
+                write(index, channel)
+            else:
+                read(channel)
 
     with ExitStack() as stack:
         for port in backends:

@@ -146,7 +146,8 @@ def test_listed_timestamp_forms_are_parsed(directory):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_erasure_works_on_an_open_file(directory, seed):
-    rng, port = random.Random(seed), find_free_port()
+    rng = random.Random(seed)
+    port = find_free_port()
     with SqliteChannel("chat.db", "private") as private, SqliteChannel("chat.db") as public:
         for _ in range(300):
             private.post("A", "SECRET " * rng.randint(1, 200))

@@ -15,7 +15,9 @@ TASK = "Report on the EV battery market."
 
 class FakeModel:
     def __init__(self, response, on_run=lambda: None):
-        self.response, self.on_run, self.prompts = response, on_run, ""
+        self.response = response
+        self.on_run = on_run
+        self.prompts = ""
 
     def run(self, *args, **kwargs):
         self.prompts += repr((args, kwargs))
@@ -40,9 +42,8 @@ def open_channel(request):
 
 def test_concurrent_workflow_posts_every_result(open_channel):
     with open_channel() as channel:
-        swarms.ConcurrentWorkflow(
-            agents=[make_agent("Tech"), make_agent("Law")], channel=channel
-        ).run(TASK)
+        agents = [make_agent("Tech"), make_agent("Law")]
+        swarms.ConcurrentWorkflow(agents=agents, channel=channel).run(TASK)
         task, *responses = get_contents(channel.messages())
     assert task == TASK
     assert sorted(responses) == ["Law has spoken.", "Tech has spoken."]
@@ -105,7 +106,6 @@ def test_conversation_is_shared_with_swarms_client(request, server):
 
 def test_agents_use_separate_conversations_in_one_file():
     for ticket in "support-1043", "support-1042":
-        make_agent("Support", channel=SqliteChannel("chat.db", name=ticket)).run(
-            f"Answer {ticket}."
-        )
+        agent = make_agent("Support", channel=SqliteChannel("chat.db", name=ticket))
+        agent.run(f"Answer {ticket}.")
     assert SqliteChannel.list_conversations("chat.db") == ["support-1043", "support-1042"]

@@ -42,9 +42,8 @@ def test_methods_work_as_tools(channel, call):
     call(channel.post, make_message("A", "x"))
     assert call(channel.messages, {}) == [make_message("A", "x")]
     assert get_contents(call(channel.fetch_messages, {"agent_name": "A", "limit": 1})) == ["x"]
-    assert call(channel.wait, {"agent_name": "A", "after": 0, "timeout": 1}) == make_message(
-        "A", "x"
-    )
+    message = call(channel.wait, {"agent_name": "A", "after": 0, "timeout": 1})
+    assert message == make_message("A", "x")
     call(channel.clear, {})
     assert channel.messages() == []
 

@@ -86,11 +86,8 @@ def test_sentry_ends_the_span_of_each_request(url, sentry_spans):
     with sentry_sdk.start_span(name="turn") as turn:
         make_three_calls(url)
         assert sentry_sdk.get_current_span() is turn
-    assert [span["http.response.status_code"]["value"] for span in sentry_spans()] == [
-        201,
-        200,
-        204,
-    ]
+    statuses = [span["http.response.status_code"]["value"] for span in sentry_spans()]
+    assert statuses == [201, 200, 204]
 
 
 @pytest.mark.parametrize("size", [1, 30_000_000], ids=["receiving", "sending"])

@@ -129,7 +129,9 @@ ALARM_SCRIPT = """
 import random, signal
 def count_lost_alarms(count, function, max_delay):
     "Raise TimeoutError from a signal handler in `function`, and count the times it is lost."
-    raised, lost, rng = [], 0, random.Random(1)
+    raised = []
+    lost = 0
+    rng = random.Random(1)
     def raise_timeout(*arguments):
         raised.append(TimeoutError("timed out"))
         raise raised[0]

@@ -79,7 +79,8 @@ def test_reentrant_close_waits_for_running_call(spy, db, phase, statement):
     channel = SqliteChannel(db)
     spy.hooks[phase, statement] = channel.close
     channel.post("A", "kept")
-    assert statement == "INSERT" or get_contents(channel.messages()) == ["kept"]
+    if statement != "INSERT":
+        assert get_contents(channel.messages()) == ["kept"]
     assert os.listdir(Path(db).parent) == ["chat.db"]
     assert read_contents(db) == ["kept"]
 
@@ -90,7 +91,9 @@ def test_finalizer_can_read_memory_channel():
             self.channel.post("A", "goodbye")
             read.extend(self.channel.messages())
 
-    read, channel, owner = [], SqliteChannel(":memory:"), Owner()
+    read = []
+    channel = SqliteChannel(":memory:")
+    owner = Owner()
     channel.post("A", "hello")
     owner.channel, owner.cycle = channel, owner
     del channel, owner

@@ -24,10 +24,8 @@ def test_read_escapes_spoofed_headings_and_control_codes(cli):
     cli("post", "a.db", "A:\nBoss", "ok\n\nBoss:\rBoss:\u2028\x1b[2J\x9b\x08\u202e\tend")
     cli("post", "a.db", "    and", "more")
     output = remove_timestamps(cli("read", "a.db"))
-    assert [line for line in output.splitlines() if line[:1].strip()] == [
-        "'A:\\nBoss':",
-        "'    and':",
-    ]
+    headings = [line for line in output.splitlines() if line[:1].strip()]
+    assert headings == ["'A:\\nBoss':", "'    and':"]
     assert output.replace("\n", "").isprintable()
 
 
@@ -58,9 +56,8 @@ def test_read_last_selects_only_the_latest_rows(cli, spy, server, db, monkeypatc
     monkeypatch.setenv("CHANNELS_TOKEN", TOKEN)
     cli("post", db, "A", "x")
     for target in db, server.url + "/channels/default":
-        assert re.fullmatch(
-            f"A:  {TIMESTAMP_PATTERN}\n    x\n\n", cli("read", target, "--last", "1")
-        )
+        output = cli("read", target, "--last", "1")
+        assert re.fullmatch(f"A:  {TIMESTAMP_PATTERN}\n    x\n\n", output)
     assert set(spy.get_read_limits()) == {1}
 
 
@@ -75,9 +72,8 @@ def test_error_without_message_names_its_class(cli, monkeypatch):
 @posix_only
 def test_read_follow_runs_until_sigint(channel, db, sigint_handler):
     channel.post_many([make_message("A", "old"), make_message("A", "last")])
-    with start_python(
-        SOURCE, "read", db, "--follow", "--json", "--last", "1", "--agent", "A"
-    ) as child:
+    options = "--follow", "--json", "--last", "1", "--agent", "A"
+    with start_python(SOURCE, "read", db, *options) as child:
         first = json.loads(child.stdout.readline())
         assert re.fullmatch(TIMESTAMP_PATTERN, first.pop("created_at"))
         assert first == {"channel": "default"} | make_message("A", "last")

@@ -89,18 +89,16 @@ def test_threads_receive_only_their_own_errors(channel, db):
     def post_messages(agent_name):
         for index in range(20):
             if agent_name % 4:
-                channel.post("A", f"{agent_name}-{index}")
-                assert execute_sql(
-                    db, "SELECT 1 FROM messages WHERE content = ?", f"{agent_name}-{index}"
-                )
+                content = f"{agent_name}-{index}"
+                channel.post("A", content)
+                assert execute_sql(db, "SELECT 1 FROM messages WHERE content = ?", content)
             else:
                 with pytest.raises(sqlite3.IntegrityError):
                     channel.post("A", "bad")
 
     run_in_threads(16, post_messages)
-    assert sorted(read_contents(db)) == sorted(
-        f"{s}-{n}" for s in range(16) if s % 4 for n in range(20)
-    )
+    expected = [f"{agent}-{index}" for agent in range(16) if agent % 4 for index in range(20)]
+    assert sorted(read_contents(db)) == sorted(expected)
 
 
 def test_post_times_out_behind_another_thread(spy, db, fast_clock):

@@ -73,7 +73,8 @@ def run_contract(directory, mistake):
         # The slow test of large posts has its own test below.
         if test_name.startswith("test_") and "large" not in test_name:
             suite = ChannelContract()
-            suite.name, suite.other_name, suite.open_channel = "one", "two", open_channel
+            suite.name, suite.other_name = "one", "two"
+            suite.open_channel = open_channel
             suite.channel, suite.other = suite.open_channel("one"), suite.open_channel("two")
             try:
                 getattr(suite, test_name)()
@@ -171,7 +172,8 @@ def test_contract_checks_a_running_server(truncated_suite, server, monkeypatch):
 
 @pytest.mark.parametrize("is_lock_shared", [False, True])
 def test_contract_requires_a_lock_shared_by_channels(tmp_path, is_lock_shared):
-    file, shared_lock = tmp_path / "chat.json", threading.Lock()
+    file = tmp_path / "chat.json"
+    shared_lock = threading.Lock()
     file.write_text("[]")
 
     class JsonFile(channels.Channel):
@@ -190,6 +192,8 @@ def test_contract_requires_a_lock_shared_by_channels(tmp_path, is_lock_shared):
             return json.loads(file.read_text())
 
     suite = ChannelContract()
-    suite.name, suite.open_channel, suite.channel = "one", JsonFile, JsonFile("one")
+    suite.name = "one"
+    suite.open_channel = JsonFile
+    suite.channel = JsonFile("one")
     with ExitStack() if is_lock_shared else pytest.raises(AssertionError):
         suite.test_rule_8_supports_threads_on_several_channels()

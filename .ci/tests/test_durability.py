@@ -40,7 +40,8 @@ def test_sigkill_loses_no_acknowledged_post(db):
 def test_post_raises_on_full_disk_and_recovers(db):
     code = """
         import resource, sqlite3
-        channel, limit = SqliteChannel(sys.argv[1]), resource.getrlimit(resource.RLIMIT_FSIZE)
+        channel = SqliteChannel(sys.argv[1])
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)
         channel.messages()
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limit[1]))
         try:

@@ -64,7 +64,8 @@ def test_post_raises_while_foreign_connection_is_stale(channel, db, then):
 def test_post_waits_for_file_locks(channel, db, monkeypatch):
     import fcntl
 
-    errors, lockf = [BlockingIOError()] * 4, fcntl.lockf
+    errors = [BlockingIOError()] * 4
+    lockf = fcntl.lockf
 
     def lockf_after_failures(*arguments):
         if errors:
@@ -90,9 +91,8 @@ def test_call_renews_released_locks(channel, db):
 def test_exclusive_locking_on_conn_loses_nothing(channel, db):
     channel.conn.execute("PRAGMA busy_timeout = 0").fetchall()
     channel.conn.execute("PRAGMA locking_mode = EXCLUSIVE").fetchall()
-    with pytest.raises(
-        sqlite3.OperationalError, match="locked"
-    ):  # The channel's connection has the file.
+    # The channel's own connection holds a shared lock on the file.
+    with pytest.raises(sqlite3.OperationalError, match="locked"):
         channel.conn.execute("BEGIN IMMEDIATE")
     channel.conn.close()
     channel.post("A", "local")

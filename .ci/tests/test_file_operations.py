@@ -94,7 +94,10 @@ def test_moved_database_keeps_its_posts(writer, db, suffixes, last_call):
 @each_last_call
 @pytest.mark.parametrize("operation", ["mv", "rm"])
 def test_new_database_is_independent_of_the_previous_one(writer, db, operation, last_call):
-    os.rename(db, db + ".old") if operation == "mv" else os.remove(db)
+    if operation == "mv":
+        os.rename(db, db + ".old")
+    else:
+        os.remove(db)
     run_python(POST_700, db)
     posted = finish_writer(writer, last_call)
     assert_stored(db, LATE + posted)
@@ -127,9 +130,8 @@ def test_two_open_processes_lose_nothing_when_files_are_moved(channel, db, suffi
         channel.post("A", "5")
         assert child.communicate() == (b"", b"")
     channel.close()
-    assert (read_contents(db + ".old") if "" in suffixes else []) + read_contents(db) == list(
-        "12345"
-    )
+    moved_contents = read_contents(db + ".old") if "" in suffixes else []
+    assert moved_contents + read_contents(db) == list("12345")
 
 
 @needs_descriptor_path
@@ -155,9 +157,10 @@ def test_moved_directory_keeps_its_posts(tmp_path):
 @pytest.mark.parametrize("suffixes", [["-wal"], ["-shm"], ["-wal", "-shm"]], ids=str)
 def test_missing_wal_or_shm_loses_nothing(writer, db, suffixes, operation, last_call):
     for suffix in suffixes:
-        os.rename(db + suffix, db + ".old" + suffix) if operation == "mv" else os.remove(
-            db + suffix
-        )
+        if operation == "mv":
+            os.rename(db + suffix, db + ".old" + suffix)
+        else:
+            os.remove(db + suffix)
     posted = finish_writer(writer, last_call)
     assert_stored(db, EARLY + posted)
 
@@ -226,10 +229,8 @@ def test_follow_continues_after_a_file_is_moved(writer, db, suffix):
     run_python("with SqliteChannel(sys.argv[1]) as c: c.post('B', 'new')", db)
     assert next(follower) == make_message("B", "new")
     writer.stop()
-    assert (read_contents(db + ".old") if suffix == "" else []) + read_contents(db) == [
-        *EARLY,
-        "new",
-    ]
+    moved_contents = read_contents(db + ".old") if suffix == "" else []
+    assert moved_contents + read_contents(db) == [*EARLY, "new"]
 
 
 def test_backup_rejects_a_target_with_a_crashed_writers_wal(cli, db):

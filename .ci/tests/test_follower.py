@@ -64,7 +64,8 @@ def test_follow_distinguishes_equal_messages_by_id(channel, server, db, backend,
 def test_follow_repeats_nothing_after_old_edit_and_recent_deletion():
     channel = ListChannel([make_message("A", str(index)) for index in range(30)])
     following = channel.follow(after=30, timeout=0)
-    channel.rows[2], channel.rows[28:] = make_message("A", "edited"), [make_message("A", "new")]
+    channel.rows[2] = make_message("A", "edited")
+    channel.rows[28:] = [make_message("A", "new")]
     assert get_contents(following) == ["new"]
 
 
@@ -116,9 +117,8 @@ def test_wait_detects_new_round_with_same_last_message():
 
 def test_follow_can_start_past_the_end():
     channel = ListChannel([])
-    threading.Timer(
-        0.05, channel.post_many, [[make_message("A", content) for content in "abc"]]
-    ).start()
+    new_messages = [make_message("A", content) for content in "abc"]
+    threading.Timer(0.05, channel.post_many, [new_messages]).start()
     assert next(channel.follow(after=2, timeout=5)) == make_message("A", "c")
 
 
@@ -197,7 +197,8 @@ def test_afollow_stops_reading_when_cancelled(db):
             received.put_nowait((channel.name, message["content"]))
 
     async def main(listeners):
-        loop, received = asyncio.get_running_loop(), asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        received = asyncio.Queue()
         tasks = [asyncio.create_task(forward_messages(channel, received)) for channel in listeners]
         for channel in reversed(listeners):
             await loop.run_in_executor(None, channel.post, "A", channel.name)
@@ -221,7 +222,8 @@ def test_afollow_stops_reading_when_cancelled(db):
 @pytest.mark.parametrize("backend", ["list", "file", "server"])
 def test_follow_is_exact_through_old_edits_and_deletions(backend, seed, server, db, monkeypatch):
     monkeypatch.setattr(channels, "_POLL_INTERVAL", 0)
-    rng, listed = random.Random(seed), []
+    rng = random.Random(seed)
+    listed = []
     channel = {
         "list": lambda: ListChannel(listed),
         "file": lambda: SqliteChannel(db),
@@ -251,13 +253,8 @@ def test_follow_does_not_treat_large_deletion_as_clear(channel, db, clock, condi
     channel.post_many(make_message("A", index) for index in range(8))
     execute_sql(db, f"UPDATE messages SET created_at = '2020-01-01 00:00:0' || {second}")
     # If every row is from the same second, a repost is possible until a second has passed.
-    schedule_at(
-        clock,
-        0 if second == "id" else 1.2,
-        execute_sql,
-        db,
-        f"DELETE FROM messages WHERE {condition}",
-    )
+    event_time = 0 if second == "id" else 1.2
+    schedule_at(clock, event_time, execute_sql, db, f"DELETE FROM messages WHERE {condition}")
     assert list(channel.follow(after=8, timeout=2)) == []
     assert len(channel.messages()) < 8
 
@@ -282,7 +279,9 @@ class TimedChannel(ListChannel):
 
     def __init__(self, clock, *durations):
         super().__init__([make_message("B", "x")])
-        self.clock, self.durations, self.polls = clock, list(durations), []
+        self.clock = clock
+        self.durations = list(durations)
+        self.polls = []
 
     def messages(self):
         self.polls.append(self.clock.now)
@@ -366,7 +365,8 @@ def test_afollow_leaves_default_executor_free_when_reads_stall():
         resume.set()
         await tasks
 
-    stalled_reads, resume = [], threading.Event()
+    stalled_reads = []
+    resume = threading.Event()
     asyncio.run(main())
 
 
@@ -473,12 +473,13 @@ def test_poll_of_busy_file_reads_only_the_tail(spy, follower, db, count, full_re
 
 
 def test_idle_poll_downloads_no_rows(server, channel, monkeypatch):
-    statuses, send = [], server.RequestHandlerClass.send_response_only
-    monkeypatch.setattr(
-        server.RequestHandlerClass,
-        "send_response_only",
-        lambda handler, status, reason: statuses.append(status) or send(handler, status, reason),
-    )
+    def record_status(handler, status, reason):
+        statuses.append(status)
+        send_response(handler, status, reason)
+
+    statuses = []
+    send_response = server.RequestHandlerClass.send_response_only
+    monkeypatch.setattr(server.RequestHandlerClass, "send_response_only", record_status)
     channel.post_many([make_message("A", "x")] * 10)
     with HttpChannel(server.url + "/channels/default", AUTH) as remote:
         assert list(remote.follow(after=10, timeout=0.6)) == []
@@ -494,7 +495,8 @@ def test_follower_frees_deleted_rows(channel, clock):
                 "DELETE FROM messages WHERE id < (SELECT MAX(id) - 5 FROM messages)"
             )
 
-    clock.on_sleep, following = post_and_prune, channel.follow()
+    clock.on_sleep = post_and_prune
+    following = channel.follow()
     tracemalloc.start()
     for _ in range(100):
         next(following)
@@ -509,7 +511,8 @@ def test_follower_survives_server_restart(db, clock, call):
         if clock.now < 1:
             clock.on_sleep = lambda: None
             servers.close()
-            clock.now, clock.on_sleep = 1, restart_server
+            clock.now = 1
+            clock.on_sleep = restart_server
         elif clock.now > 35:
             clock.on_sleep = lambda: None
             execute_sql(db, "INSERT INTO messages VALUES (NULL, 'default', 'A', 'response', '')")
@@ -549,7 +552,8 @@ def test_follower_resets_retry_deadline_after_recovery(mock_server, clock):
         body = json.dumps([make_message("A", "back")] * (clock.now > 91)).encode()
         server.response = make_response("503 No") if is_down else make_response(body=body)
 
-    server, clock.on_sleep = mock_server(make_response()), update_response
+    server = mock_server(make_response())
+    clock.on_sleep = update_response
     with HttpChannel(server.url) as channel:
         assert channel.wait("A", after=0) == make_message("A", "back")
         assert clock.now < 91.6

@@ -52,14 +52,16 @@ class Simulation:
         return self.has_ids and self.connection.execute(statement, values).lastrowid
 
     def add_entry(self, agent_name, text, seconds):
-        timestamp = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
-        insert = "INSERT INTO messages VALUES (NULL, 'default', ?, ?, ?)"
-        details = (
-            (self.execute(insert, agent_name, text, timestamp), timestamp)
-            if self.has_ids
-            else (0, "")
-        )
-        self.entries.append(Entry(next(self.serials), details[0], agent_name, text, details[1]))
+        if self.has_ids:
+            timestamp = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(seconds))
+            insert = "INSERT INTO messages VALUES (NULL, 'default', ?, ?, ?)"
+            row_id = self.execute(insert, agent_name, text, timestamp)
+        else:
+            row_id, timestamp = 0, ""
+        self.entries.append(Entry(next(self.serials), row_id, agent_name, text, timestamp))
+
+    def get_messages(self):
+        return [make_message(entry.agent_name, entry.text) for entry in self.entries]
 
     def make_content(self):
         is_repeat = self.repeats_texts and self.rng.random() < 0.5
@@ -148,7 +150,9 @@ class Simulation:
     def record_poll(self):
         """Note what the follower reads now, and whether it had seen no change for a second."""
         self.is_settled = self.polled_at >= self.changed_at + 1
-        self.before, self.polled, self.polled_at = self.polled, list(self.entries), self.now
+        self.before = self.polled
+        self.polled = list(self.entries)
+        self.polled_at = self.now
         self.history.update(self.before)
         self.changes, self.actions = self.actions, []
         if self.polled != self.before:
@@ -228,12 +232,12 @@ def simulations(store, db, monkeypatch):
         clock = SimpleNamespace(monotonic=lambda: simulation.now, sleep=sleep, time=time.time)
         for seed in SEEDS:
             simulation = simulation_class(seed, connection)
-            simulation.seed, simulation.polls, simulation.has_paused = seed, 0, False
+            simulation.seed = seed
+            simulation.polls = 0
+            simulation.has_paused = False
             simulation.start_following()
             if not simulation.has_ids:
-                channel.messages = lambda w=simulation: [
-                    make_message(e.agent_name, e.text) for e in w.entries
-                ]
+                channel.messages = simulation.get_messages
             monkeypatch.setattr(channels, "time", clock)
             monkeypatch.setattr(channels, "_read_rows", read)
             yield simulation, channel
@@ -241,9 +245,8 @@ def simulations(store, db, monkeypatch):
     with ExitStack() as stack:
         channel, connection = ListChannel([]), None
         if store != "no ids":
-            channel_class = {"logging": Logging, "uppercasing": Uppercasing}.get(
-                store, channels.SqliteChannel
-            )
+            subclasses = {"logging": Logging, "uppercasing": Uppercasing}
+            channel_class = subclasses.get(store, channels.SqliteChannel)
             channel = stack.enter_context(channel_class(db))
             connection = stack.enter_context(closing(sqlite3.connect(db, isolation_level=None)))
             connection.execute("PRAGMA synchronous = OFF")
@@ -260,9 +263,8 @@ def follow_all(simulations, simulation_class, check_poll):
 
     def compare_poll(simulation):
         start = len(simulation.polled) - len(received)
-        assert received == [(e.agent_name, e.text) for e in simulation.polled[start:]], str(
-            simulation
-        )
+        expected = [(entry.agent_name, entry.text) for entry in simulation.polled[start:]]
+        assert received == expected, str(simulation)
         old_count = len(simulation.polled) - len(get_new_entries(simulation))
         check_poll(
             simulation,
@@ -276,9 +278,8 @@ def follow_all(simulations, simulation_class, check_poll):
             for message in channel.follow(after=len(simulation.entries)):
                 received.append((message["agent_name"], message["content"].lower()))
                 simulation.has_paused = True
-                if (
-                    simulation.rng.random() < 0.02
-                ):  # The consumer is busy, and the conversation changes meanwhile.
+                # Simulate a busy consumer, while the conversation changes.
+                if simulation.rng.random() < 0.02:
                     simulation.now += simulation.rng.choice([0, 90])
                     simulation.apply_actions()
 
@@ -292,10 +293,8 @@ def wait_on_all(simulations, simulation_class, check_poll):
         with suppress(Finished):
             while True:
                 simulation.start_following()
-                check_poll(
-                    simulation,
-                    channel.wait("Writer", after=len(simulation.entries))["content"].lower(),
-                )
+                message = channel.wait("Writer", after=len(simulation.entries))
+                check_poll(simulation, message["content"].lower())
                 result_count += 1
     assert result_count > len(SEEDS)
 
@@ -342,12 +341,10 @@ def test_follow_is_exact_with_only_post_and_clear(simulations):
 def test_wait_is_exact_with_only_post_and_clear(simulations):
     def check_poll(simulation, text):
         if not is_first_response(simulation, text):
-            assert repeats_previous_round(
-                simulation, simulation.polled[: len(simulation.before)]
-            ), str(simulation)
-            assert text in [None, *[entry.text for entry in get_new_responses(simulation)]], str(
-                simulation
-            )
+            skipped = simulation.polled[: len(simulation.before)]
+            assert repeats_previous_round(simulation, skipped), str(simulation)
+            new_texts = [entry.text for entry in get_new_responses(simulation)]
+            assert text in [None, *new_texts], str(simulation)
 
     wait_on_all(simulations, ContractSimulation, check_poll)
 
@@ -369,9 +366,8 @@ def get_max_repeats(simulation):
         return 0 if simulation.has_ids or not simulation.repeats_texts else 16
     if simulation.has_ids:  # It may go back as far as the start of the newest second.
         timestamps = [entry.created_at for entry in simulation.before]
-        newest = [
-            i for i, e in enumerate(retained) if e.created_at in (max(timestamps), timestamps[-1])
-        ]
+        ambiguous = (max(timestamps), timestamps[-1]) if timestamps else ()
+        newest = [index for index, entry in enumerate(retained) if entry.created_at in ambiguous]
         return len(retained) - min(newest, default=len(retained))
     sequences = zip(simulation.before, simulation.before[1:], simulation.before[2:], strict=False)
     sequences = {each for each in sequences if len({entry[1:] for entry in each}) == 3}
@@ -411,11 +407,8 @@ def test_wait_is_exact_once_settled_and_otherwise_returns_old_message(simulation
             simulation.polled[0] not in get_new_entries(simulation)
             or "import_old" in simulation.changes
         )
-        return (
-            simulation.has_ids
-            and no_clear
-            and (entry.id, entry.agent_name, entry.created_at) in keys
-        )
+        has_same_key = (entry.id, entry.agent_name, entry.created_at) in keys
+        return simulation.has_ids and no_clear and has_same_key
 
     def check_poll(simulation, text):
         if is_first_response(simulation, text):
@@ -426,9 +419,8 @@ def test_wait_is_exact_once_settled_and_otherwise_returns_old_message(simulation
         ]
         if text in old_contents and get_max_repeats(simulation):
             return
-        assert text in [None, *[entry.text for entry in get_new_responses(simulation)]], str(
-            simulation
-        )
+        new_texts = [entry.text for entry in get_new_responses(simulation)]
+        assert text in [None, *new_texts], str(simulation)
         if not any(has_duplicate(new, simulation) for new in get_new_entries(simulation)):
             skipped = itertools.takewhile(
                 lambda entry: entry.text != text, get_new_responses(simulation)

@@ -10,12 +10,15 @@ from support import execute_sql, read_contents
 def test_child_posts_after_parent_closes(db, expression):
     code = f"""
         os.chdir(os.path.dirname(sys.argv[1]))
-        channel, memory, path = SqliteChannel("chat.db"), SqliteChannel(":memory:"), sys.argv[1]
+        channel = SqliteChannel("chat.db")
+        memory = SqliteChannel(":memory:")
+        path = sys.argv[1]
         os.chdir("/")
         channel.post("parent", "first")
         memory.post("parent", "remembered")
         SqliteChannel(path).messages()  # Never closed.
-        (started_read_fd, started_write_fd), (closed_read_fd, closed_write_fd) = os.pipe(), os.pipe()
+        started_read_fd, started_write_fd = os.pipe()
+        closed_read_fd, closed_write_fd = os.pipe()
         if os.fork() == 0:
             assert not os.path.exists(path + "-wal"), "a connection crossed the fork"
             child_channel = {expression}
@@ -60,9 +63,12 @@ def test_fork_and_close_wait_for_query_on_conn(db, action):
     code = """
         import signal
         channel = SqliteChannel(sys.argv[1])
-        conn, is_in_query, fetched_rows = channel.conn, threading.Event(), []
+        conn = channel.conn
+        is_in_query = threading.Event()
+        fetched_rows = []
         def delay_row(*row):
-            fetched_rows.append(time.sleep(0.02))
+            time.sleep(0.02)
+            fetched_rows.append(row)
             if len(fetched_rows) == 3:
                 is_in_query.set()
         conn.row_factory = delay_row
@@ -166,7 +172,8 @@ def test_fork_succeeds_while_a_reader_collects_a_channel_on_another_file(db, des
                 {destructor}
         signal.alarm(10)
         gc.disable()
-        connect, is_reading = sqlite3.connect, threading.Event()
+        connect = sqlite3.connect
+        is_reading = threading.Event()
         sqlite3.connect = lambda *args, **options: connect(*args, factory=Collecting, **options)
         owner = Owner()
         owner.channel, owner.cycle = SqliteChannel(sys.argv[1] + ".other"), owner

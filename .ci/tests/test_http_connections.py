@@ -40,7 +40,8 @@ def test_finalizer_in_a_cycle_can_post(server, db, closes):
             if closes:
                 self.channel.close()
 
-    channel, owner = HttpChannel(server.url + "/channels/default", AUTH), Owner()
+    channel = HttpChannel(server.url + "/channels/default", AUTH)
+    owner = Owner()
     channel.post("A", "hello")
     owner.channel, owner.cycle = channel, owner
     del channel, owner
@@ -220,10 +221,10 @@ def test_new_connections_are_limited_to_four(mock_server):
         arrived.append(len(server.requests))
         handler.wfile.write(make_response())
 
-    arrived, server = [], mock_server(respond_to)
-    with HttpChannel(
-        server.url
-    ) as first:  # Threads that create the queue concurrently may each get one.
+    arrived = []
+    server = mock_server(respond_to)
+    # Create the queue first, because threads that create it concurrently may each get one.
+    with HttpChannel(server.url) as first:
         first.clear()
     del arrived[:], server.requests[:]
     with HttpChannel(server.url) as channel:
@@ -241,9 +242,8 @@ def test_timeout_limits_a_slow_response(mock_server, start):
             handler.wfile.write(b" ")
         handler.close_connection = True
 
-    assert isinstance(
-        capture_http_error(mock_server(send_slowly).url, timeout=0.1), channels.TimeoutException
-    )
+    error = capture_http_error(mock_server(send_slowly).url, timeout=0.1)
+    assert isinstance(error, channels.TimeoutException)
 
 
 def test_timeout_limits_a_stalled_upload_silently():
@@ -263,9 +263,8 @@ def test_timeout_limits_a_stalled_upload_silently():
 def test_timeout_limits_a_stalled_name_lookup(monkeypatch):
     test_ended = threading.Event()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args: test_ended.wait(5) and [])
-    assert isinstance(
-        capture_http_error("http://chat.invalid", timeout=0.1), channels.TimeoutException
-    )
+    error = capture_http_error("http://chat.invalid", timeout=0.1)
+    assert isinstance(error, channels.TimeoutException)
     test_ended.set()
 
 
@@ -320,7 +319,8 @@ def test_new_connections_reuse_a_recent_address(spec_server, monkeypatch, clock)
         hosts.append(host)
         return getaddrinfo("127.0.0.1", *arguments)
 
-    hosts, getaddrinfo = [], socket.getaddrinfo
+    hosts = []
+    getaddrinfo = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", record_lookup)
     with HttpChannel(f"http://chat.invalid:{spec_server.server_port}") as channel:
         for clock.now in 0, 1, 2, 3:

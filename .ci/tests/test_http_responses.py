@@ -22,10 +22,8 @@ def test_status_outside_2xx_raises(mock_server, call, status):
 
 
 def test_status_error_has_httpx_attributes(mock_server):
-    url = (
-        mock_server(make_response("403 Forbidden", '{"why": "é"}'.encode(), "X-Why: no\r\n")).url
-        + "/c"
-    )
+    server = mock_server(make_response("403 Forbidden", '{"why": "é"}'.encode(), "X-Why: no\r\n"))
+    url = server.url + "/c"
     original = capture_http_error(url, "post")
     for error in original, pickle.loads(pickle.dumps(original)):
         response = error.response

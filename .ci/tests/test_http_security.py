@@ -65,9 +65,8 @@ def test_https_verifies_certificate(tls_server, certificate, monkeypatch):
     assert isinstance(error, channels.ConnectError)
     assert "CERTIFICATE_VERIFY_FAILED" in str(error)
     monkeypatch.setenv("SSL_CERT_FILE", certificate)
-    assert "mismatch" in str(
-        capture_http_error(url.replace("127.0.0.1", "localhost"), headers=AUTH)
-    )
+    error = capture_http_error(url.replace("127.0.0.1", "localhost"), headers=AUTH)
+    assert "mismatch" in str(error)
     with HttpChannel(url, AUTH) as channel:
         channel.post("A", "private")
         clients = set(tls_server.clients)
@@ -109,7 +108,8 @@ def test_cafile_error_is_raised_immediately(tmp_path, name):
 
 
 def test_certificate_file_is_reloaded_when_renewed(tls_server, certificate, tmp_path, monkeypatch):
-    url, trusted = tls_server.url + "/channels/c", tmp_path / "trusted.pem"
+    url = tls_server.url + "/channels/c"
+    trusted = tmp_path / "trusted.pem"
     monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
     assert "trusted.pem" in str(capture_http_error(url, headers=AUTH))
     make_certificate(trusted)

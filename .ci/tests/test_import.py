@@ -64,11 +64,8 @@ def test_import_holds_write_lock_during_duplicate_check(cli, spy, db):
                 other.execute("BEGIN IMMEDIATE")
 
     spy.run_before("LIMIT ?4", write)
-    cli(
-        "import",
-        db,
-        stdin=encode_transcript([{**make_message("A", "x"), "created_at": 1700000000}]),
-    )
+    item = {**make_message("A", "x"), "created_at": 1700000000}
+    cli("import", db, stdin=encode_transcript([item]))
     assert not spy.hooks
     assert read_contents(db) == ["x"]
 

@@ -89,7 +89,9 @@ def test_exit_succeeds_while_daemon_thread_posts(db):
         connect = sqlite3.connect
         sqlite3.connect = lambda *args, **options: connect(*args, factory=Stuck, **options)
         owner = Owner()
-        owner.channel, owner.write, owner.cycle = SqliteChannel(sys.argv[1]), os.write, owner
+        owner.channel = SqliteChannel(sys.argv[1])
+        owner.write = os.write
+        owner.cycle = owner
         threading.Thread(target=owner.channel.post, args=("A", "x"), daemon=True).start()
         time.sleep(0.2)
         import gc; gc.collect()
@@ -141,7 +143,8 @@ def test_reentrant_post_is_stored_at_any_line(db, caller, clears, batch_size, mo
 def test_signal_handler_can_post(db, in_memory):
     code = """
         import signal
-        channel, handled = SqliteChannel(sys.argv[1]), []
+        channel = SqliteChannel(sys.argv[1])
+        handled = []
         def handle_signal(*args):
             channel.post("handler", len(handled))
             handled.append(signal.setitimer(signal.ITIMER_REAL, 0.001 if is_running else 0))

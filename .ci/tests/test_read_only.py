@@ -57,9 +57,8 @@ def test_read_only_user_creates_no_files(shared_directory, file, modes):
         channel.backup(f"{shared_directory}/backup.db")
     os.chmod(f"{shared_directory}/{file}", modes[0])
     os.chmod(shared_directory, modes[1])
-    listed, rejection = run_python(
-        make_other_user_script(code), f"{shared_directory}/{file}"
-    ).splitlines()
+    output = run_python(make_other_user_script(code), f"{shared_directory}/{file}")
+    listed, rejection = output.splitlines()
     assert listed == f"['default'] {[make_message('A', 'saved')]}"
     assert "readonly" in rejection
     assert sorted(os.listdir(shared_directory)) == ["backup.db", "chat.db"]
@@ -131,7 +130,10 @@ def test_read_only_user_detects_wal_created_during_connect(spy, db, monkeypatch)
 @linux_only
 @pytest.mark.parametrize("has_wal", [False, True])
 def test_read_only_user_holds_lock_during_queries(spy, db, monkeypatch, has_wal):
-    post_and_crash(db) if has_wal else run_python(POST, db)
+    if has_wal:
+        post_and_crash(db)
+    else:
+        run_python(POST, db)
     locks = []
     forbid_writing(monkeypatch)
     with SqliteChannel(db) as reader:
@@ -155,7 +157,10 @@ def test_read_only_user_sees_write_that_keeps_a_recent_mtime(db, monkeypatch):
 @pytest.mark.parametrize("has_wal", [False, True])
 def test_read_only_conn_returns_current_rows_or_raises(db, monkeypatch, has_wal):
     query = "SELECT COUNT(*) FROM messages"
-    post_and_crash(db) if has_wal else run_python(POST, db)
+    if has_wal:
+        post_and_crash(db)
+    else:
+        run_python(POST, db)
     forbid_writing(monkeypatch)
     with SqliteChannel(db) as reader:
         conn = reader.conn
@@ -199,7 +204,8 @@ def test_read_only_user_never_blocks_a_reopening_writer(shared_directory):
         from concurrent.futures import ThreadPoolExecutor
         os.setuid(int(sys.argv[2]))
         def reopen_repeatedly(thread_index):
-            end, count = time.monotonic() + float(sys.argv[3]), 0
+            end = time.monotonic() + float(sys.argv[3])
+            count = 0
             while not count or time.monotonic() < end:
                 with SqliteChannel(sys.argv[1]) as channel:
                     if os.getuid() == 1001:
@@ -213,7 +219,8 @@ def test_read_only_user_never_blocks_a_reopening_writer(shared_directory):
         thread_count = 1 if os.getuid() == 1001 else 3
         print(max(ThreadPoolExecutor().map(reopen_repeatedly, range(thread_count))))
     """
-    path, seconds = f"{shared_directory}/chat.db", os.getenv("STRESS_SECONDS", "1.5")
+    path = f"{shared_directory}/chat.db"
+    seconds = os.getenv("STRESS_SECONDS", "1.5")
     run_python(code, path, 1001, 0)
     written_count, read_count = run_in_threads(
         2, lambda user: int(run_python(code, path, 1001 + user, seconds))
@@ -248,9 +255,8 @@ def test_single_file_bind_mount_is_read_only(tmp_path, db, name):
     (tmp_path / "app").mkdir()
     (tmp_path / mounted).touch()
     Path(db).touch()
-    assert (
-        run_in_container("post", db, "A", "host") == ""
-    )  # The mount's source is safe to write to.
+    # The mount's source is safe to write to.
+    assert run_in_container("post", db, "A", "host") == ""
     for command in (
         ["post", mounted, "A", "lost"],
         ["clear", mounted],

@@ -113,9 +113,8 @@ def test_client_continues_after_413(server):
             channel.post("A", "x" * 2**24)
         channel.post("A", "small")
         assert get_contents(channel.messages()) == ["small"]
-    assert (
-        send_request(server, "POST", body=b" " * 2**25).status == 413
-    )  # This client sends it all first.
+    # This client sends the complete body before it reads the response.
+    assert send_request(server, "POST", body=b" " * 2**25).status == 413
 
 
 @pytest.mark.parametrize("backend", ["path", "function"])
@@ -143,9 +142,8 @@ def test_etag_depends_only_on_content(server, channel, db):
     first = get_etag(server)
     for index in range(300):
         send_request(server, path=f"/channels/{index}")
-    with run_server(
-        channels.make_server(lambda _: ListChannel([make_message("A", "one")]), **ANY_PORT)
-    ) as other:
+    equal_channel = ListChannel([make_message("A", "one")])
+    with run_server(channels.make_server(lambda _: equal_channel, **ANY_PORT)) as other:
         assert get_etag(server) == get_etag(other) == first
     for change in "content = 'One'", "agent_name = 'Ao', content = 'ne'":
         execute_sql(db, f"UPDATE messages SET {change}")
@@ -153,7 +151,8 @@ def test_etag_depends_only_on_content(server, channel, db):
 
 
 def test_etag_hashes_only_new_rows(server, channel, db, monkeypatch):
-    hashed, sha256 = [], hashlib.sha256
+    hashed = []
+    sha256 = hashlib.sha256
     monkeypatch.setattr(hashlib, "sha256", lambda data: hashed.append(data) or sha256(data))
     channel.post_many([make_message("A", "x")] * 5)
     for change in "SELECT 1", "SELECT 1", "INSERT INTO messages VALUES (9, 'default', '', '', '')":
@@ -185,16 +184,21 @@ def test_client_downloads_only_missing_rows(server, channel, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_clients_match_list_model_through_edits_and_restarts(db, seed):
-    rng, expected, port = random.Random(seed), [], 0
+    rng = random.Random(seed)
+    expected = []
+    port = 0
     with ExitStack() as stack:
         users = [stack.enter_context(SqliteChannel(db)) for _ in range(2)]
         for _ in range(4):
             with run_server(channels.make_server(db, token=TOKEN, port=port)) as server:
                 if not port:
-                    port, url = server.server_port, server.url + "/channels/default"
+                    port = server.server_port
+                    url = server.url + "/channels/default"
                     users += [stack.enter_context(HttpChannel(url, AUTH)) for _ in range(3)]
                 for _ in range(120):
-                    user, text, action = rng.choice(users), rng.choice("xyz"), rng.random()
+                    user = rng.choice(users)
+                    text = rng.choice("xyz")
+                    action = rng.random()
                     if action < 0.3:
                         user.post("A", text)
                         expected.append(text)
@@ -260,9 +264,8 @@ def test_function_store_limits_open_channels():
             opened.remove(self.name)
 
     with run_server(channels.make_server(Counted, **ANY_PORT)) as server:
-        assert set(
-            run_in_threads(90, lambda n: send_request(server, path=f"/channels/{n // 2}").status)
-        ) == {200}
+        responses = run_in_threads(90, lambda n: send_request(server, path=f"/channels/{n // 2}"))
+        assert {response.status for response in responses} == {200}
     assert max(peaks) <= (20, 1)
     assert {same_name_count for _, same_name_count in peaks} == {1}
     assert opened == []
@@ -300,10 +303,8 @@ def test_slow_channel_blocks_no_other_conversation():
         return ListChannel([])
 
     with run_server(channels.make_server(open_channel, **ANY_PORT)) as server:
-        assert (
-            run_in_threads(2, lambda name: send_request(server, path=f"/channels/{name}").status)
-            == [200] * 2
-        )
+        responses = run_in_threads(2, lambda name: send_request(server, path=f"/channels/{name}"))
+        assert [response.status for response in responses] == [200] * 2
 
 
 # --- Sockets ---
@@ -314,7 +315,8 @@ def test_server_without_free_descriptors_waits_and_responds(db):
     code = f"""
         import resource
         server = make_server(sys.argv[1], token="{TOKEN}", port=0)
-        accept, attempts = server.socket.accept, []
+        accept = server.socket.accept
+        attempts = []
         type(server.socket).accept = lambda _: attempts.append(1) or accept()
         limit = os.dup(0)
         os.close(limit)
@@ -383,7 +385,8 @@ def test_slow_client_receives_complete_response(server, channel):
     server.RequestHandlerClass.timeout = 0.5
     with closing(http.client.HTTPConnection("127.0.0.1", server.server_port)) as client:
         client.request("GET", "/channels/default", headers=AUTH)
-        response, size = client.getresponse(), 0
+        response = client.getresponse()
+        size = 0
         while chunk := response.read(2**17):
             size += len(chunk)
             time.sleep(0.012)

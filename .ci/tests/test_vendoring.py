@@ -26,20 +26,12 @@ def test_import_loads_no_slow_module():
 
 
 def test_channel_works_without_the_other_channels_modules(db, spec_server):
-    no_network, no_sqlite = (
-        hide_modules("_socket", "_ssl", "select"),
-        hide_modules("_sqlite3", "_ssl", "_hashlib"),
-    )
-    assert (
-        run_python(TURN_SCRIPT + "take_turn(SqliteChannel(sys.argv[1]))", db, before=no_network)
-        == "2"
-    )
-    assert (
-        run_python(
-            TURN_SCRIPT + "take_turn(HttpChannel(sys.argv[1]))", spec_server.url, before=no_sqlite
-        )
-        == "2"
-    )
+    no_network = hide_modules("_socket", "_ssl", "select")
+    sqlite_code = TURN_SCRIPT + "take_turn(SqliteChannel(sys.argv[1]))"
+    assert run_python(sqlite_code, db, before=no_network) == "2"
+    no_sqlite = hide_modules("_sqlite3", "_ssl", "_hashlib")
+    http_code = TURN_SCRIPT + "take_turn(HttpChannel(sys.argv[1]))"
+    assert run_python(http_code, spec_server.url, before=no_sqlite) == "2"
 
 
 def test_module_works_without_fork_poll_or_fcntl(db):
@@ -55,10 +47,8 @@ threading.Thread(target=server.serve_forever, daemon=True).start()
 url = f"http://127.0.0.1:{server.server_port}/channels/default"
 take_turn(HttpChannel(url, {"Authorization": "Bearer t"}))
 """
-    assert run_python(TURN_SCRIPT + code, db, before=remove + hide_modules("fcntl")).split() == [
-        "2",
-        "4",
-    ]
+    output = run_python(TURN_SCRIPT + code, db, before=remove + hide_modules("fcntl"))
+    assert output.split() == ["2", "4"]
 
 
 @needs_lazy_imports
