@@ -220,8 +220,7 @@ def test_afollow_stops_reading_when_cancelled(db):
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("backend", ["list", "file", "server"])
-def test_follow_is_exact_through_old_edits_and_deletions(backend, seed, server, db, monkeypatch):
-    monkeypatch.setattr(channels, "_POLL_INTERVAL", 0)
+def test_follow_is_exact_through_old_edits_and_deletions(backend, seed, server, db, clock):
     rng = random.Random(seed)
     listed = []
     channel = {

@@ -8,7 +8,6 @@ import pytest
 from helpers import run_python
 from support import execute_sql, get_contents, make_message, read_contents
 
-import channels
 from channels import SqliteChannel
 
 
@@ -44,10 +43,14 @@ def test_foreign_database_with_wal_is_unchanged(db):
     assert (Path(db).read_bytes(), Path(db + "-wal").read_bytes()) == before
 
 
-def test_channel_initializes_file_that_a_command_is_reading(db):
+def test_channel_initializes_file_that_a_command_is_reading(cli, spy, db):
+    def open_and_post():
+        with SqliteChannel(db) as channel:
+            channel.post("A", "x")
+
     execute_sql(db, "CREATE TABLE other (x)")
-    with channels._ExistingChannel(db), SqliteChannel(db) as channel:
-        channel.post("A", "x")
+    spy.run_before("LIMIT ?4", open_and_post)
+    cli("read", db)
     assert read_contents(db) == ["x"]
 
 

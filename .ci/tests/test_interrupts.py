@@ -47,29 +47,33 @@ def test_keyboard_interrupt_after_commit_duplicates_no_post(spy, db):
     assert sorted(read_contents(db)) == ["main", "worker"]
 
 
-def test_interrupted_queued_post_blocks_no_other_thread(db):
-    code = """
-        class Interrupt(BaseException):
-            pass
+def test_interrupted_queued_post_blocks_no_other_thread(spy, db, clock):
+    class Interrupt(BaseException):
+        pass
 
-        def raise_interrupt(frame, event, arg):  # This simulates a gevent timeout.
-            if event == "call" and frame.f_code.co_name == "call_function":
-                raise Interrupt
+    def raise_interrupt():  # This simulates a gevent timeout, which is raised in a sleep.
+        raise Interrupt
 
-        def post_and_abort():
-            sys.settrace(raise_interrupt)
-            try:
-                channel.post("A", "abandoned")
-            except Interrupt:
-                print("interrupted")
+    def post_or_record_interrupt(content):
+        try:
+            channel.post("A", content)
+        except Interrupt:
+            interrupted.append(content)
 
-        channel = SqliteChannel(sys.argv[1])
-        for function in post_and_abort, lambda: channel.post("A", "later"):
-            thread = threading.Thread(target=function, daemon=True)
-            thread.start()
-            thread.join(5)
-    """
-    assert run_python(code, db) == "interrupted"
+    def post_in_thread(content):
+        # A blocked daemon thread fails the test without preventing the exit.
+        thread = threading.Thread(target=post_or_record_interrupt, args=[content], daemon=True)
+        thread.start()
+        thread.join(5)
+
+    interrupted = []
+    with SqliteChannel(db) as channel:
+        clock.on_sleep = raise_interrupt
+        # The read holds the connection, so the post stays queued and sleeps before its retry.
+        spy.run_before("MAX(id)", lambda: post_in_thread("abandoned"))
+        channel.messages()
+        post_in_thread("later")
+    assert interrupted == ["abandoned"]
     assert read_contents(db) == ["later"]
 
 

@@ -9,7 +9,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 from helpers import (
@@ -357,10 +356,26 @@ def test_read_only_call_keeps_its_lock_during_a_call_on_another_thread(spy, db, 
 
 
 @posix_only
-def test_read_only_user_connects_only_with_the_lock(spy, db, monkeypatch):
+def test_read_only_user_connects_only_with_the_lock(spy, db, monkeypatch, clock):
+    code = """
+        import fcntl
+        with open(sys.argv[1], "r+b") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            print(flush=True)
+            input()
+    """
+
+    def release_lock_on_second_retry():
+        connection_counts.append(len(spy.connections))
+        if len(connection_counts) == 2:
+            lock_holder.communicate(b"\n")
+
     run_python(POST, db)
+    connection_counts = []
+    clock.on_sleep = release_lock_on_second_retry
     forbid_writing(monkeypatch)
-    lockf = Mock(side_effect=[BlockingIOError] * 4 + [None] * 2)
-    monkeypatch.setattr("fcntl.lockf", lockf)
-    SqliteChannel(db).close()
-    assert (lockf.call_count, len(spy.connections)) == (6, 1)
+    with start_python(*make_script(code), db) as lock_holder:
+        assert lock_holder.stdout.readline()
+        SqliteChannel(db).close()
+    assert connection_counts == [0, 0]
+    assert len(spy.connections) == 1

@@ -19,6 +19,7 @@ from helpers import (
     linux_only,
     make_request,
     make_request_head,
+    make_response,
     make_script,
     posix_only,
     run_python,
@@ -161,18 +162,20 @@ def test_etag_hashes_only_new_rows(server, channel, db, monkeypatch):
     assert len(hashed) == 6
 
 
-def test_client_downloads_only_missing_rows(server, channel, monkeypatch):
-    responses, send = [], server.RequestHandlerClass._write_response
+def test_client_downloads_only_missing_rows(server, channel, mock_server):
+    def forward_request(handler):
+        response = send_request(server, headers=dict(handler.headers))
+        responses.append((response.status, response.body.count(b"text")))
+        del response.headers["Content-Length"]  # `make_response` adds this header.
+        headers = "".join(f"{name}: {value}\r\n" for name, value in response.headers.items())
+        handler.wfile.write(make_response(f"{response.status} OK", response.body, headers))
 
-    def record_response(handler, status, body, headers):
-        responses.append((status, body.count(b"text")))
-        send(handler, status, body, headers)
-
-    monkeypatch.setattr(server.RequestHandlerClass, "_write_response", record_response)
+    responses = []
+    proxy = mock_server(forward_request)
     channel.post_many(
         [make_message("A", "text"), make_message("B", "text"), make_message("A", "text")]
     )
-    with HttpChannel(server.url + "/channels/default", AUTH) as remote:
+    with HttpChannel(proxy.url + "/channels/default", AUTH) as remote:
         assert remote.messages() == remote.messages() == channel.messages()
         channel.post("B", "text")
         assert remote.messages() == channel.messages()
@@ -352,9 +355,13 @@ def test_server_ignores_socket_closed_by_shutdown(server, capsys, has_bug):
 
 def test_server_does_not_share_port_on_windows():
     code = """
-        print(sys.modules["channels"]._Server.allow_reuse_address)
+        import socket
+        with make_server(lambda name: None, token="t", port=0) as server:
+            print(server.socket.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR))
     """
-    assert run_python(code, before="import json, re, typing; os.name = 'nt'") == "False"
+    # The standard library must be imported first, because it also depends on `os.name`.
+    imitate_windows = "import http.server, json, re, typing; os.name = 'nt'"
+    assert run_python(code, before=imitate_windows) == "0"
 
 
 def test_server_handles_200_concurrent_clients(server, db):
