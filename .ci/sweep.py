@@ -158,7 +158,8 @@ def measure_concurrent_followers(directory, followers=200, posts=20):
     """Print how long a post takes to reach many followers, while the file is busy elsewhere."""
 
     def measure_latencies(_):
-        with HttpChannel(f"{server.url}/channels/default", AUTH) as channel:
+        # All the first reads overlap, and together they can exceed the default timeout.
+        with HttpChannel(f"{server.url}/channels/default", AUTH, timeout=120) as channel:
             following = channel.follow(after=10_000, timeout=120)
             ready.wait()
             return [time.time() - float(each["content"]) for each in islice(following, posts)]
