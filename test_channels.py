@@ -6,7 +6,8 @@ with its token in CHANNELS_TOKEN, use this command. It creates and clears its ow
 
     CHANNELS_TEST_URL=http://127.0.0.1:8765/channels pytest test_channels.py -k YourServer
 
-In both cases you can delete everything from the Helpers banner down.
+In both cases you can delete everything from the Helpers banner down. To learn how a channel works,
+read the two short ones under the Reference channels banner.
 """
 
 import asyncio
@@ -37,6 +38,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 from urllib.parse import quote
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -47,6 +49,7 @@ channels = importlib.import_module(MODULE)
 
 TEXTS = ["", "  padded \n", "a\0b", "a\r\nb\r", "🔋 é 電池", "\ufeffBOM", "007", "'); DROP --"]
 TEXTS += ["a\u2028b\x85c\x0cd"]  # `splitlines` treats these as line breaks.
+ORDER_ADVICE = "Rule 2: sort by a number that grows with each post. As text, 10 sorts before 2."
 
 
 class Role(str, enum.Enum):  # noqa: UP042 (a StrEnum's `str()` already returns its value)
@@ -128,6 +131,17 @@ class ChannelContract:
             self.channel.post("A", content)
         assert get_contents(self.channel.messages()) == list("bca")
 
+    def test_rule_2_returns_a_long_conversation_completely(self):
+        # Many stores have a default page size of 100, 1,000 or 1,024.
+        posted = [str(index) for index in range(1100)]
+        with advise_on_failure("Rule 2: return every message, with no limit and from every page."):
+            for content in posted:
+                self.channel.post("A", content)
+            contents = get_contents(self.channel.messages())
+            assert len(contents) == len(posted)
+        with advise_on_failure(ORDER_ADVICE):
+            assert contents == posted
+
     @advise_on_failure("Rule 3: return dicts with the keys agent_name and content, and no others.")
     def test_rule_3_returns_two_keys(self):
         self.channel.post("A", "hello")
@@ -149,12 +163,12 @@ class ChannelContract:
                 f"Rule 4: {content!r:.40} was not returned as exact text. {fix}"
             ):
                 self.channel.post(agent_name, content)
-                assert get_pairs(self.channel.messages()) == posted
+                assert sorted(get_pairs(self.channel.messages())) == sorted(posted)
         with advise_on_failure(
             "Rule 4: use str() only on what is not a str. It gives an Enum's label."
         ):
             self.channel.post(Role.USER, Role.USER)
-            assert get_pairs(self.channel.messages())[-1] == ("user", "user")
+            assert ("user", "user") in get_pairs(self.channel.messages())
 
     @advise_on_failure(
         "Rule 5: call .encode() on both texts before you store them. That raises ValueError."
@@ -195,22 +209,23 @@ class ChannelContract:
             with suppress(NotImplementedError):
                 channel.clear()
 
-    @advise_on_failure(
-        "Rule 8: hold a lock while you read or write, so that threads do not overlap."
-    )
+    @advise_on_failure("Rule 7: names are case-sensitive, so do not change the case of a name.")
+    def test_rule_7_distinguishes_names_by_case(self):
+        with self.open_channel(self.name.upper()) as channel:
+            self.channel.post("A", "lowercase")
+            assert channel.messages() == []
+
     def test_rule_8_supports_threads_on_one_channel(self):
         def post_messages(agent_name):
             for index in range(10):
                 self.channel.post(str(agent_name), str(index))
                 assert (str(agent_name), str(index)) in get_pairs(self.channel.messages())
 
-        run_in_threads(8, post_messages)
-        by_agent = sorted(get_pairs(self.channel.messages()), key=lambda pair: pair[0])
-        assert by_agent == [(str(agent), str(index)) for agent in range(8) for index in range(10)]
+        advice = "Rule 8: hold a lock while you read or write, so that threads do not overlap."
+        with advise_on_failure(advice):
+            run_in_threads(8, post_messages)
+        self.check_concurrent_posts(advice, agent_count=8, post_count=10)
 
-    @advise_on_failure(
-        "Rule 8: every channel on a conversation must use the same lock, not one of its own."
-    )
     def test_rule_8_supports_threads_on_several_channels(self):
         def post_messages(agent_name):
             # Pausing at every function call makes the posts overlap, even on one core.
@@ -218,11 +233,20 @@ class ChannelContract:
             for index in range(5):
                 thread_channels[agent_name].post(str(agent_name), str(index))
 
-        with ExitStack() as stack:
+        advice = "Rule 8: all channels on a conversation must use the same lock, not one each."
+        with advise_on_failure(advice), ExitStack() as stack:
             thread_channels = [stack.enter_context(self.open_channel(self.name)) for _ in range(4)]
             run_in_threads(4, post_messages)
-        by_agent = sorted(get_pairs(self.channel.messages()), key=lambda pair: pair[0])
-        assert by_agent == [(str(agent), str(index)) for agent in range(4) for index in range(5)]
+        self.check_concurrent_posts(advice, agent_count=4, post_count=5)
+
+    def check_concurrent_posts(self, advice, agent_count, post_count):
+        """Check that each agent's posts are stored once, and then that they are in order."""
+        expected = [(str(agent), str(i)) for agent in range(agent_count) for i in range(post_count)]
+        with advise_on_failure(advice):
+            pairs = get_pairs(self.channel.messages())
+            assert sorted(pairs) == sorted(expected)
+        with advise_on_failure(ORDER_ADVICE):
+            assert sorted(pairs, key=lambda pair: pair[0]) == expected
 
     @advise_on_failure("Rule 8: hold the lock while you read, or a read can see half of a post.")
     def test_rule_8_supports_large_concurrent_posts(self):
@@ -298,6 +322,100 @@ if os.getenv("CHANNELS_TEST_URL"):
         def open_channel(self, name):
             headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
             return channels.HttpChannel(f"{self.url}/{quote(name, safe='')}", headers)
+
+
+# --- Reference channels ---
+
+# These are the plainest channels that pass `ChannelContract`. The README lists the failures that
+# they do not handle, and the built-in channels do. They inherit `wait` and the rest from `Channel`.
+
+
+def convert_to_text(value):
+    text = value if isinstance(value, str) else str(value)  # Rule 4
+    # Rule 5: `encode` raises a ValueError for a lone surrogate. Decoding gives an Enum's value.
+    return text.encode().decode()
+
+
+class ReferenceSqliteChannel(channels.Channel):
+    """The conversation `name` in the SQLite file at `path`."""
+
+    def __init__(self, path, name="default"):
+        self.name = name
+        # Rule 8: this lock orders the threads of one channel, and SQLite's locks order channels.
+        self.lock = threading.Lock()
+        self.connection = sqlite3.connect(path, timeout=30, check_same_thread=False)
+        self.connection.executescript("""
+            PRAGMA journal_mode = WAL;
+            PRAGMA synchronous = FULL;
+            CREATE TABLE IF NOT EXISTS messages (
+                id INTEGER PRIMARY KEY,
+                channel TEXT NOT NULL,
+                agent_name TEXT NOT NULL,
+                content TEXT NOT NULL,
+                created_at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP
+            );
+            CREATE INDEX IF NOT EXISTS messages_channel ON messages (channel, id);
+        """)
+
+    def post(self, agent_name, content):
+        insert = "INSERT INTO messages (channel, agent_name, content) VALUES (?, ?, ?)"
+        row = self.name, convert_to_text(agent_name), convert_to_text(content)
+        with self.lock, self.connection:  # Rule 1: leaving this block commits the row.
+            self.connection.execute(insert, row)
+
+    def messages(self):
+        # Rules 2 and 7: select every row of this conversation, in the order of insertion.
+        query = "SELECT agent_name, content FROM messages WHERE channel = ? ORDER BY id"
+        with self.lock:
+            rows = self.connection.execute(query, [self.name]).fetchall()
+        # Rules 3 and 6: each call builds new dicts with two keys.
+        return [{"agent_name": agent_name, "content": content} for agent_name, content in rows]
+
+    def clear(self):
+        with self.lock, self.connection:  # Rule 9: delete only this conversation's rows.
+            self.connection.execute("DELETE FROM messages WHERE channel = ?", [self.name])
+
+    def close(self):
+        super().close()
+        with self.lock:  # Rule 10: a closed connection can be closed again, and other uses raise.
+            self.connection.close()
+
+
+class ReferenceHttpChannel(channels.Channel):
+    """The conversation at `url`. The server is responsible for rules 2, 7, 8 and 9."""
+
+    def __init__(self, url, headers=None, timeout=30):
+        self.url = url
+        self.headers = {"Content-Type": "application/json", **(headers or {})}
+        self.timeout = timeout
+        self.is_closed = False
+
+    def send_request(self, method, body=None):
+        if self.is_closed:  # Rule 10
+            raise RuntimeError("the channel is closed")
+        # Rule 8: each request has its own connection, so threads share nothing.
+        request = Request(self.url, body, self.headers, method=method)
+        with urlopen(request, timeout=self.timeout) as response:  # An error status raises.
+            return response.read()
+
+    def post(self, agent_name, content):
+        message = {"agent_name": convert_to_text(agent_name), "content": convert_to_text(content)}
+        # Rule 1: never retry, because the server may have stored a post whose response was lost.
+        self.send_request("POST", json.dumps(message).encode())
+
+    def messages(self):
+        # Rules 3 and 6: each call builds new dicts, without any other keys that the server sends.
+        return [
+            {"agent_name": str(item["agent_name"]), "content": str(item["content"])}
+            for item in json.loads(self.send_request("GET"))
+        ]
+
+    def clear(self):
+        self.send_request("DELETE")
+
+    def close(self):
+        super().close()
+        self.is_closed = True
 
 
 # --- Helpers ---
@@ -689,6 +807,53 @@ class TestHttpChannel(BuiltInContract):
 class TestBuiltInServer(BuiltInContract):
     def open_channel(self, name):
         return HttpChannel(f"{self.fixture('server').url}/channels/{quote(name, safe='')}", AUTH)
+
+
+class TestReferenceSqliteChannel(ChannelContract):
+    @pytest.fixture(autouse=True)
+    def database(self, db):
+        self.path = db
+
+    def open_channel(self, name):
+        return ReferenceSqliteChannel(self.path, name)
+
+
+class TestReferenceHttpChannel(ChannelContract):
+    @pytest.fixture(autouse=True)
+    def built_in_server(self, server):
+        self.url = server.url  # The spec's server has a backlog of five, too few for rule 8.
+
+    def open_channel(self, name):
+        return ReferenceHttpChannel(f"{self.url}/channels/{quote(name, safe='')}", AUTH)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("backend", ["file", "server"])
+def test_built_in_channel_agrees_with_reference(request, db, backend, seed):
+    def open_channels(name):
+        if backend == "file":
+            return ReferenceSqliteChannel(db, name), SqliteChannel(db, name)
+        url = f"{request.getfixturevalue('server').url}/channels/{name}"
+        return ReferenceHttpChannel(url, AUTH), HttpChannel(url, AUTH)
+
+    rng = random.Random(seed)
+    agent_names = ["A", "a", "", Role.USER, 7]
+    with ExitStack() as stack:
+        conversations = [list(map(stack.enter_context, open_channels(name))) for name in "ab"]
+        for _ in range(200):
+            reference, built_in = rng.choice(conversations)
+            # Most writes are the built-in channel's, because any other one empties its cache.
+            writer = reference if rng.random() < 0.25 else built_in
+            action = rng.random()
+            if action < 0.5:
+                writer.post(rng.choice(agent_names), rng.choice([*TEXTS, Role.USER, None]))
+            elif action < 0.53:
+                writer.clear()
+            else:
+                filters = rng.choice([None, *agent_names]), rng.choice([None, 0, 1, 3, 100])
+                expected = get_pairs(reference.fetch_messages(*filters))
+                assert get_pairs(built_in.fetch_messages(*filters)) == expected
+                assert built_in.messages() == reference.messages()
 
 
 def test_repr_shows_location_without_secrets(channel, db):

@@ -80,7 +80,7 @@ def test_postgres_channel_passes_the_contract(directory):
         .replace("Memory", "Postgres")
     )
     output = subprocess.check_output([sys.executable, "-m", "pytest", "test_mine.py"], text=True)
-    assert "15 passed" in output
+    assert "17 passed" in output
 
 
 def test_fast_post_is_ordered_after_slow_one():

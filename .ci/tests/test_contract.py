@@ -8,7 +8,6 @@ import sys
 import threading
 import uuid
 from contextlib import ExitStack
-from urllib.parse import quote
 
 import pytest
 from helpers import SOURCE
@@ -48,7 +47,16 @@ class JsonLines(channels.Channel):
         lines = dict.fromkeys(lines) if self.mistake == "deduplicates" else lines
         extra = {"id": 1} if self.mistake == "third key" else {}
         rows = [{**json.loads(line), **extra} for line in lines]
-        return rows[::-1] if self.mistake == "reverses" else rows
+        match self.mistake:
+            case "reverses":
+                return rows[::-1]
+            case "last 100":
+                return rows[-100:]
+            case "first 1,000":
+                return rows[:1000]
+            case "sorts keys as text":
+                return [rows[index] for index in sorted(range(len(rows)), key=str)]
+        return rows
 
     def open_file(self, mode):
         if not self.is_open:
@@ -64,7 +72,10 @@ def run_contract(directory, mistake):
 
     def open_channel(name):
         file_name = {"shares a file": "all", "unescaped name": name}.get(mistake)
-        file = directory / test_name / f"{file_name or quote(name, safe='')}.jsonl"
+        if mistake == "lowercases names":
+            name = name.lower()
+        # A name in hexadecimal is also safe on a file system that ignores case.
+        file = directory / test_name / f"{file_name or name.encode().hex()}.jsonl"
         file.parent.mkdir(parents=True, exist_ok=True)
         return JsonLines(file, mistake)
 
@@ -89,6 +100,9 @@ def run_contract(directory, mistake):
     "mistake, rule, fix",
     [
         ("deduplicates", 1, "even if it equals"),
+        ("last 100", 2, "with no limit"),
+        ("first 1,000", 2, "with no limit"),
+        ("sorts keys as text", 2, "10 sorts before 2"),
         ("third key", 3, "and no others"),
         ("no str", 4, "through str()"),
         ("str on an Enum", 4, "an Enum's label"),
@@ -96,6 +110,7 @@ def run_contract(directory, mistake):
         ("accepts surrogates", 5, ".encode()"),
         ("shares a file", 7, "under the conversation's name"),
         ("unescaped name", 7, "escape it"),
+        ("lowercases names", 7, "case-sensitive"),
         ("works when closed", 10, "have later calls raise"),
     ],
 )
@@ -161,13 +176,13 @@ class TestCustomChannel(ChannelContract):
     def open_channel(self, name):
         return channels.SqliteChannel(self.directory / "chat.db", name)
 """
-    assert b"15 passed" in truncated_suite(subclass_source)
+    assert b"17 passed" in truncated_suite(subclass_source)
 
 
 def test_contract_checks_a_running_server(truncated_suite, server, monkeypatch):
     monkeypatch.setenv("CHANNELS_TEST_URL", server.url + "/channels")
     monkeypatch.setenv("CHANNELS_TOKEN", TOKEN)
-    assert b"15 passed" in truncated_suite("", "-k", "YourServer")
+    assert b"17 passed" in truncated_suite("", "-k", "YourServer")
 
 
 @pytest.mark.parametrize("is_lock_shared", [False, True])
