@@ -47,7 +47,7 @@ from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, Self, TypedDict
 
 _ = t"channels.py needs Python 3.14 or later."  # Older versions print this line as a syntax error.
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # --- Contract ---
 
@@ -184,6 +184,9 @@ class Channel(ABC):
 
     def wait(self, agent_name: str, *, after: int, timeout: float | None = None) -> Message:
         """Skip the first `after` messages, and block until there is one from `agent_name`.
+
+        That agent's next message need not be a response to yours. To match them, put a request id
+        in the agent names: post as "User/<id>", and wait for "Writer/<id>" with `after=0`.
 
         Raises TimeoutError after `timeout` seconds in total. A read in progress finishes first, so
         a stalled server can delay this. Raises RuntimeError if the channel is closed meanwhile.

@@ -6,8 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -41,12 +39,6 @@ def python_on_path(monkeypatch):
 def run_shell(block):
     command = ["bash", "-eo", "pipefail", "-c", block]
     return remove_timestamps(subprocess.check_output(command, text=True))
-
-
-def load_function(name):
-    namespace = {}
-    exec(get_readme_block(f"def {name}("), namespace)
-    return namespace[name]
 
 
 @contextmanager
@@ -92,44 +84,32 @@ def test_memory_channel_passes_the_contract(directory):
     shutil.copy(ROOT / "test_channels.py", directory)
     (directory / "memory_channel.py").write_text(get_readme_block("class MemoryChannel"))
     (directory / "test_mine.py").write_text(get_readme_block("class TestMine"))
-    assert "14 passed, 1 skipped" in run_shell("pytest test_mine.py")
+    assert "16 passed, 1 skipped" in run_shell("pytest test_mine.py")
 
 
-def test_writer_responds_once_across_restarts():
-    class Signalling(SqliteChannel):
-        def follow(self, after):
-            messages = super().follow(after)
-            is_following.set()
-            return messages
+def test_pruning_deletes_only_conversations_that_are_certainly_idle():
+    timestamps = {
+        "idle": ["2020-01-01 00:00:00"],
+        "active": ["2020-01-01 00:00:00", "2999-01-01 00:00:00"],
+        "unparsed": ["01/03/2999 10:00"],
+        "partly unparsed": ["2020-01-01 00:00:00", "0"],
+    }
+    SqliteChannel("chat.db").close()
+    insert = "INSERT INTO messages VALUES (NULL, ?, 'A', 'x', ?)"
+    for name, values in timestamps.items():
+        for created_at in values:
+            execute_sql("chat.db", insert, name, created_at)
+    subprocess.run([sys.executable, "-c", get_readme_block("-30 days")], check=True)
+    assert SqliteChannel.list_conversations("chat.db") == ["active", "unparsed", "partly unparsed"]
+    assert len(read_contents("chat.db")) == 5
 
-    ask_writer, run_writer = load_function("ask_writer"), load_function("run_writer")
-    with SqliteChannel("chat.db") as channel, ThreadPoolExecutor() as pool:
-        for question in "ab":
-            is_following = threading.Event()
-            with Signalling("chat.db") as writer_channel:
-                pool.submit(run_writer, writer_channel, str.upper)
-                assert is_following.wait(5)
-                assert ask_writer(channel, question) == question.upper()
-    assert read_contents("chat.db") == list("aAbB")
 
-
-def test_worker_handles_each_task_once_through_errors_crashes_and_merges():
-    def call_model(task):
-        if task == "c":
-            raise KeyboardInterrupt
-        return {"b": "B"}[task]
-
-    process_tasks = load_function("process_tasks")
-    for path, task in ("tasks.db", "a"), ("tasks.db", "b"), ("tasks.db", "c"), ("remote.db", "d"):
-        with SqliteChannel(path, task) as channel:
-            channel.post("User", task)
-    with pytest.raises(KeyboardInterrupt):
-        process_tasks(call_model)
-    for _ in range(2):
-        run_shell("python3 channels.py read remote.db --all --json > saved.jsonl")
-        run_shell("python3 channels.py import tasks.db saved.jsonl")
-        process_tasks(str.upper)
-    assert read_contents("tasks.db") == [*"abc", "failed: KeyError('a')", *"BdCD"]
+def test_unix_times_are_parsed_from_september_2001(directory):
+    items = [{**make_message("A", "x"), "created_at": value} for value in (10**9 - 1, 10**9)]
+    (directory / "saved.json").write_bytes(encode_transcript(items))
+    assert channels.main(["import", "chat.db", "saved.json"]) == 0
+    stored = execute_sql("chat.db", "SELECT created_at FROM messages")
+    assert stored == [("999999999",), ("2001-09-09 01:46:40",)]
 
 
 def test_listed_timestamp_forms_are_parsed(directory):
@@ -182,5 +162,5 @@ def test_server_contract_leaves_other_conversations_unchanged(directory):
     command = re.search("CHANNELS_TEST_URL=.*", (ROOT / "test_channels.py").read_text("utf-8"))[0]
     port = find_free_port()
     with run_serve_command(port):
-        assert "15 passed" in run_shell(command.replace("8765", str(port)))
+        assert "17 passed" in run_shell(command.replace("8765", str(port)))
     assert SqliteChannel.list_conversations("chat.db") == ["default"]

@@ -17,7 +17,7 @@ from support import (
 import channels
 
 
-@pytest.fixture(params=["14b4f34", "983010e", "bb647e3", "3c21ae5"])
+@pytest.fixture(params=["14b4f34", "983010e", "bb647e3", "3c21ae5", "5cfd4d6"])
 def released(request, directory):
     return import_revision(request.param, directory)
 
