@@ -1426,15 +1426,15 @@ class _WritableConnection(_Connection):
                 if self._may_have_other_writer(database_path):  # Case 3
                     return
 
-            is_shm_in_place = ids.shm == self._file_ids.shm
-            if is_shm_in_place and ids.wal and ids.database:  # Case 4
+            is_same_shm = ids.shm == self._file_ids.shm
+            if is_same_shm and ids.wal and ids.database:  # Case 4
                 has_other_commit = self.run_query(_DATA_VERSION) != self._data_version
                 if has_other_commit:
                     return
 
             # Case 5. Empty the WAL, so that no later database at this path adopts the posts. But
             # if the shm file has changed, such a database may be using the WAL already.
-            if self._run_checkpoint(raw, "TRUNCATE" if is_shm_in_place else "FULL"):
+            if self._run_checkpoint(raw, "TRUNCATE" if is_same_shm else "FULL"):
                 return
             if time.monotonic() > deadline:  # Stay open, so that a later call can finish the copy.
                 raise OSError(f"a reader blocks saving {self._path}-wal to its moved database")

@@ -68,6 +68,16 @@ def finish_writer(writer, last_call):
     return ["last"] * (last_call == "post")
 
 
+def separate_from_wal(db, operation):
+    """Move the database, or delete its other two files. Return the database's path."""
+    if operation == "mv":
+        os.rename(db, db + ".old")
+        return db + ".old"
+    os.remove(db + "-wal")
+    os.remove(db + "-shm")
+    return db
+
+
 def assert_stored(path, expected):
     assert execute_sql(path, "PRAGMA integrity_check") == [("ok",)]
     assert read_contents(path) == expected
@@ -272,14 +282,9 @@ def test_stale_wal_is_recovered_unless_a_later_reader_is_still_open(db, operatio
                 channel.post("B", "late")
     """
     SqliteChannel(db).close()
-    path = db + ".old" if operation == "mv" else db
     with SqliteChannel(db) as channel:
         channel.post_many(make_message("A", content) for content in EARLY)
-        if operation == "mv":
-            os.rename(db, path)
-        else:
-            os.remove(db + "-wal")
-            os.remove(db + "-shm")
+        path = separate_from_wal(db, operation)
         with start_python(*make_script(code), path) as reader:
             assert reader.stdout.readline() == b"0\n"
             if is_reader_open:  # A checkpoint would now invalidate the pages that it has cached.
@@ -389,14 +394,9 @@ def test_stale_writer_keeps_posts_that_another_process_checkpointed(db, operatio
             channel.conn.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
     """
     SqliteChannel(db).close()
-    path = db + ".old" if operation == "mv" else db
     with SqliteChannel(db) as channel:
         channel.post_many(make_message("A", content) for content in EARLY)
-        if operation == "mv":
-            os.rename(db, path)
-        else:
-            os.remove(db + "-wal")
-            os.remove(db + "-shm")
+        path = separate_from_wal(db, operation)
         run_python(code, path)
         channel.stop = channel.close
         posted = finish_writer(channel, last_call)
