@@ -326,8 +326,9 @@ if os.getenv("CHANNELS_TEST_URL"):
 
 # --- Reference channels ---
 
-# These are the plainest channels that pass `ChannelContract`. The README lists the failures that
-# they do not handle, and the built-in channels do. They inherit `wait` and the rest from `Channel`.
+# These minimal channels pass `ChannelContract`. They inherit `post_many`, `fetch_messages`,
+# `follow`, `afollow` and `wait` from `Channel`. The README lists the failures that only the
+# built-in channels prevent.
 
 
 def convert_to_text(value):
@@ -343,10 +344,11 @@ class ReferenceSqliteChannel(channels.Channel):
         self.name = name
         # Rule 8: this lock orders the threads of one channel, and SQLite's locks order channels.
         self.lock = threading.Lock()
+        # With that lock, any thread may use the connection. It waits 30 s for another writer.
         self.connection = sqlite3.connect(path, timeout=30, check_same_thread=False)
         self.connection.executescript("""
-            PRAGMA journal_mode = WAL;
-            PRAGMA synchronous = FULL;
+            PRAGMA journal_mode = WAL;  -- Reads can continue during a write.
+            PRAGMA synchronous = FULL;  -- Rule 1: each commit is synced to disk.
             CREATE TABLE IF NOT EXISTS messages (
                 id INTEGER PRIMARY KEY,
                 channel TEXT NOT NULL,
@@ -382,7 +384,10 @@ class ReferenceSqliteChannel(channels.Channel):
 
 
 class ReferenceHttpChannel(channels.Channel):
-    """The conversation at `url`. The server is responsible for rules 2, 7, 8 and 9."""
+    """The conversation at `url`. The server is responsible for rules 2, 7, 8 and 9.
+
+    `SpecHandler`, in the next section, is a minimal server.
+    """
 
     def __init__(self, url, headers=None, timeout=30):
         self.url = url

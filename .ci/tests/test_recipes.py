@@ -20,6 +20,8 @@ def call_model(question):
         input()
     if question == "raise":
         raise ValueError("secret \\ud83d")
+    if question == "too large":
+        return "x" * 2**24
     return "\\ud83d" if question == "not encodable" else question.swapcase()
 
 target = sys.argv[1]
@@ -101,7 +103,8 @@ def test_restarted_worker_responds_only_to_pending_questions(ask_writer, target,
 
 
 @pytest.mark.parametrize(
-    "question, error_name", [("raise", "ValueError"), ("not encodable", "UnicodeEncodeError")]
+    "question, error_name",
+    [("raise", "ValueError"), ("not encodable", "UnicodeEncodeError"), ("too large", "ValueError")],
 )
 def test_model_failure_raises_in_the_caller(ask_writer, target, caller, question, error_name):
     with start_worker(target):
