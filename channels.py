@@ -747,7 +747,11 @@ class SqliteChannel(Channel):
         self._channel_handle.database.call_write(_Connection.delete_rows, self.name)
 
     def close(self) -> None:
-        """Close `conn`, and also the file if nothing else in this process is using it."""
+        """Close `conn`, and also the file if nothing else in this process is using it.
+
+        If another database has replaced this one, whose new path cannot be found, the posts that
+        were only in the WAL are kept in a file whose name ends in "-wal.unsaved".
+        """
         super().close()
         self._channel_handle.close()
 
@@ -908,13 +912,9 @@ class _Database:
 
     def _reconnect_writable(self) -> "_Connection":
         """Close any previous connection, which saves a stale WAL, and return a new one."""
-        previous = self._connection
-        if isinstance(previous, _WritableConnection):
-            previous.check_not_replaced()
-            self._close_connection()
-            previous.check_no_unsaved_wal()
-        else:
-            self._close_connection()
+        if isinstance(self._connection, _WritableConnection):
+            self._connection.check_not_replaced()
+        self._close_connection()
 
         self._connection = _WritableConnection(self._path, self._may_create, self._is_in_memory)
         if not self._connection.revalidate_files():
@@ -1300,6 +1300,7 @@ class _Connection:
             self._is_reusable = False
             self.close_raw(self._raw)  # If this raises, the next call tries again.
             self._is_open = False
+            self._cache.clear()
 
     def close_raw(self, raw: Connection) -> None:
         """Close this object's raw connection, or one that `open_conn` returned."""
@@ -1318,8 +1319,8 @@ class _WritableConnection(_Connection):
         # These two are as they were at the last successful `revalidate_files`.
         self._checked_directory: object = None
         self._checked_mtime: int | None = None
-        self._unsaved_wal_version: object = None
 
+        _check_no_unsaved_wal(path)
         file_ids = _get_file_ids(path)
         if may_create and file_ids.shm and not file_ids.database:
             with suppress(FileNotFoundError):  # A process may still use it for a moved database.
@@ -1374,17 +1375,6 @@ class _WritableConnection(_Connection):
         if self._is_open and is_replaced and ids.wal and ids.shm == self._file_ids.shm:
             raise OSError(f"{self._path} was replaced, but its -wal and -shm files were not")
 
-    def check_no_unsaved_wal(self) -> None:
-        """Raise OSError if `close` left posts in the WAL, which a new database would delete."""
-        wal_version = _get_file_version(self._path + "-wal")
-        is_moved_back = _get_file_id(self._path) == self._file_ids.database
-        if wal_version and wal_version == self._unsaved_wal_version and not is_moved_back:
-            raise OSError(
-                f"{self._path}-wal may hold posts of a database that was moved or deleted. "
-                "Move the database back only if nothing has written to it since. "
-                "Otherwise delete the WAL"
-            )
-
     def close(self) -> None:
         if not self._is_in_memory:  # Closing would erase it.
             super().close()
@@ -1403,33 +1393,32 @@ class _WritableConnection(_Connection):
 
         `raw` still has both files open, so a checkpoint reaches them wherever they are now.
 
-        1. The database was deleted. There is nothing to overwrite, so continue with case 4. Only a
-           borrowed descriptor shows this, so without POSIX locks a deletion is case 2.
-        2. It was moved to an unknown path, where another writer could not be detected. Leave the
-           files as they are. While the WAL is at the old path, `check_no_unsaved_wal` raises.
-        3. Another process has written to it, or has it open, with a new WAL. A checkpoint would
-           corrupt that process's data, so do nothing. The posts in this WAL are then lost.
-        4. A database and this WAL are both at the path, and another process has committed. The
+        1. A database and this WAL are both at the path, and another process has committed. The
            pages may belong to a replacement of this database, so do nothing.
+        2. The database was deleted. There is nothing to overwrite, so continue with case 5. Only a
+           borrowed descriptor shows this, so without POSIX locks a deletion is case 3.
+        3. It was moved to an unknown path, where another writer could not be detected. Keep the
+           WAL for the user to recover.
+        4. Another process has written to it, or has it open, with a new WAL. A checkpoint would
+           corrupt that process's data, so do nothing. The posts in this WAL are then lost.
         5. Otherwise run a checkpoint. If an old read blocks that, start again, for up to 30 s.
         """
         deadline = _compute_deadline(_BUSY_TIMEOUT)
         while True:
             ids = _get_file_ids(self._path)
-            status = self._database_lock and self._database_lock.stat_file()
-            if not (status and status.st_nlink == 0):  # Case 1
-                database_path = self._find_database()
-                if database_path is None:  # Case 2
-                    if ids.wal == self._file_ids.wal:
-                        self._unsaved_wal_version = _get_file_version(self._path + "-wal")
-                    return
-                if self._may_have_other_writer(database_path):  # Case 3
-                    return
-
             is_same_shm = ids.shm == self._file_ids.shm
-            if is_same_shm and ids.wal and ids.database:  # Case 4
+            if is_same_shm and ids.wal and ids.database:  # Case 1
                 has_other_commit = self.run_query(_DATA_VERSION) != self._data_version
                 if has_other_commit:
+                    return
+
+            status = self._database_lock and self._database_lock.stat_file()
+            if not (status and status.st_nlink == 0):  # Case 2
+                database_path = self._find_database()
+                if database_path is None:  # Case 3
+                    self._keep_unsaved_wal(is_replaced=is_same_shm and ids.database is not None)
+                    return
+                if self._may_have_other_writer(database_path):  # Case 4
                     return
 
             # Case 5. Empty the WAL, so that no later database at this path adopts the posts. But
@@ -1439,6 +1428,20 @@ class _WritableConnection(_Connection):
             if time.monotonic() > deadline:  # Stay open, so that a later call can finish the copy.
                 raise OSError(f"a reader blocks saving {self._path}-wal to its moved database")
             time.sleep(_BUSY_INTERVAL)
+
+    def _keep_unsaved_wal(self, is_replaced: bool) -> None:
+        """If the WAL is still at the path, prevent another database from deleting or using it."""
+        wal_path = self._path + "-wal"
+        status = _stat_file(wal_path)
+        if not status or (status.st_ino, status.st_dev) != self._file_ids.wal:
+            return
+
+        if is_replaced:  # The next process to open the replacement would copy these pages into it.
+            with _suppress_os_error():
+                os.rename(wal_path, wal_path + ".unsaved")
+                os.remove(self._path + "-shm")
+        else:
+            _unsaved_wals[self._path] = (status.st_ino, status.st_mtime_ns), self._file_ids.database
 
     def _find_database(self) -> str | None:
         """Return the path that this connection's database has now, or None if it is unknown."""
@@ -1466,6 +1469,24 @@ class _WritableConnection(_Connection):
         if status := self._database_lock and self._database_lock.stat_file():
             self._checked_mtime = status.st_mtime_ns  # This change is not another writer's.
         return not is_busy or bool(0 <= page_count == copied_count)
+
+
+# By path: the inode and mtime of a WAL that could not be saved, and the id of its database.
+_unsaved_wals: dict[str, tuple[tuple[int, int], object]] = {}
+
+
+def _check_no_unsaved_wal(path: str) -> None:
+    """Raise OSError if opening `path` would delete posts that a stale connection could not save."""
+    if path in _unsaved_wals and (status := _stat_file(path + "-wal")):
+        wal_state, database_id = _unsaved_wals[path]
+        is_moved_back = _get_file_id(path) == database_id
+        if (status.st_ino, status.st_mtime_ns) == wal_state and not is_moved_back:
+            raise OSError(
+                f"{path}-wal may hold posts of a database that was moved or deleted. "
+                "Move the database back only if nothing has written to it since. "
+                "Otherwise delete the WAL"
+            )
+    _unsaved_wals.pop(path, None)
 
 
 class _ReadOnlyConnection(_Connection):
@@ -1830,21 +1851,21 @@ _inherited_conns: list[Connection] = []  # A child must never close these.
 def _prepare_fork() -> None:
     """Acquire every lock, or release them all and try again for longer."""
 
-    def hold_lock(lock: threading.RLock) -> None:
-        # A `__del__` in the thread that has this lock may be waiting for one of the earlier ones.
+    def hold_lock(lock: threading.RLock, timeout: float = -1) -> None:
         if not lock.acquire(timeout=timeout):
             raise _Retry
-        held_locks.callback(lock.release)  # `enter_context` could import a module.
+        _locks_held_for_fork.callback(lock.release)  # `enter_context` could import a module.
 
     timeout = _THREAD_TIMEOUT
     while True:
-        with suppress(_Retry), ExitStack() as held_locks:
-            hold_lock(_databases_lock)
+        hold_lock(_databases_lock)  # It also guards `_locks_held_for_fork`.
+        try:
             for database in list(_databases.values()):
-                database.prepare_fork(hold_lock)
-            _locks_held_for_fork.callback(held_locks.pop_all().close)
+                database.prepare_fork(partial(hold_lock, timeout=timeout))
             return
-        timeout *= 2
+        except _Retry:  # A `__del__` in the thread with that lock may be waiting for another one.
+            _finish_fork()
+            timeout *= 2
 
 
 def _finish_fork(is_child: bool = False) -> None:

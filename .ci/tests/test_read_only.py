@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -379,3 +380,20 @@ def test_read_only_user_connects_only_with_the_lock(spy, db, monkeypatch, clock)
         SqliteChannel(db).close()
     assert connection_counts == [0, 0]
     assert len(spy.connections) == 1
+
+
+@posix_only
+def test_read_only_conn_does_not_keep_the_cache_after_close(db, monkeypatch):
+    with SqliteChannel(db) as channel:
+        channel.post("A", "x" * 1_000_000)
+    os.utime(db, (0, 0))
+    forbid_writing(monkeypatch)
+    tracemalloc.start()
+    with SqliteChannel(db) as reader:
+        conn = reader.conn
+        reader.messages()
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 500_000
+    with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+        conn.execute("SELECT 1")

@@ -2,11 +2,18 @@
 
 import gc
 import os
+import shutil
 import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import IMITATE_APPLE_SQLITE, linux_only, run_python, run_python_silently
+from helpers import (
+    IMITATE_APPLE_SQLITE,
+    linux_only,
+    post_and_crash,
+    run_python,
+    run_python_silently,
+)
 from support import execute_sql, get_contents, make_message, read_contents
 
 from channels import SqliteChannel
@@ -82,6 +89,39 @@ def test_calls_raise_until_wal_is_deleted(db):
         channel.post("A", "new")
         channel.post("A", "newer")
     assert read_contents(db) == ["new", "newer"]
+
+
+def test_new_channel_raises_after_the_last_one_has_closed(db):
+    post_and_move(db).close()
+    gc.collect()
+    os.chmod(db + "-wal", 0o600)
+    with pytest.raises(OSError, match="chat.db-wal"):
+        SqliteChannel(db)
+    os.rename(db + ".old", db)
+    with SqliteChannel(db) as channel:
+        assert get_contents(channel.messages()) == EARLY
+
+
+def test_replacement_does_not_adopt_the_wal(db):
+    with SqliteChannel(":memory:") as source:
+        source.post("A", "restored")
+        source.backup(db + ".new")
+    with post_and_move(db):
+        os.rename(db + ".new", db)
+    assert read_contents(db) == ["restored"]
+    os.rename(db + "-wal.unsaved", db + ".old-wal")
+    assert read_contents(db + ".old") == EARLY
+
+
+def test_replacement_keeps_posts_that_another_process_added_to_the_wal(db):
+    with SqliteChannel(db) as channel:
+        channel.post("A", "first")
+    shutil.copy(db, db + ".new")
+    with SqliteChannel(db):
+        os.rename(db, db + ".old")
+        os.rename(db + ".new", db)
+        post_and_crash(db)
+    assert read_contents(db) == ["first", "crashed"]
 
 
 def test_database_that_is_moved_with_its_wal_keeps_its_posts(db):
