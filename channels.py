@@ -1348,10 +1348,9 @@ class _WritableConnection(_Connection):
 
         # POSIX releases the locks whenever this process closes the file for any purpose, as
         # `shutil.copy` does. The next process to close would then delete the WAL.
-        status = (
-            self._is_reusable and self._shm_lock.renew_lock() and self._database_lock.renew_lock()
-        )
-        if not status:
+        if not (self._is_reusable and self._shm_lock.renew_lock()):
+            return False
+        if not (status := self._database_lock.renew_lock()):
             return False
 
         # A `stat` of the WAL slows the next commit, so compare the files only if their directory
@@ -1455,13 +1454,11 @@ class _WritableConnection(_Connection):
         if _get_file_id(path + "-shm") == self._file_ids.shm or not _stat_file(path + "-wal"):
             return False
         # An exclusive lock fails while another process has the database open.
-        status = self._database_lock and self._database_lock.renew_lock(is_shared=False)
-        if not status:
+        if not (self._database_lock and self._database_lock.renew_lock(is_shared=False)):
             return True
         # A checkpoint can leave the new WAL empty, but it modifies the database.
-        return (
-            os.path.getsize(path + "-wal") > 0 or os.stat(path).st_mtime_ns != self._checked_mtime
-        )
+        is_modified = os.stat(path).st_mtime_ns != self._checked_mtime
+        return is_modified or os.path.getsize(path + "-wal") > 0
 
     def _run_checkpoint(self, raw: Connection, mode: str) -> bool:
         """Copy as much of the WAL into the database as possible, and return whether that is all."""
